@@ -1,0 +1,49 @@
+"""What is reported of each round."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from lightning_imbalance.active.pool import Pool
+from lightning_imbalance.bridge.fields import field_at, usual_label_path
+from lightning_imbalance.bridge.logits import Origin
+from lightning_imbalance.bridge.scoring import batches_on_device, score_batch
+from lightning_imbalance.bridge.sightings import label_column
+from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.metrics import ClassificationScores, SpanScores
+from lightning_imbalance.nn.modes import evaluating
+
+
+def labelled_so_far(pool: Pool, examples: TrainingSet, names: list[str]) -> dict[str, float]:
+    """Count what has been paid for, and the examples of each class or the spans of each type (DDSUD's Table 2)."""
+    spent: dict[str, float] = {"labelled_examples": len(examples)}
+    if examples.tokens is not None:
+        spent["labelled_tokens"] = pool.tokens_spent()
+    if examples.lengths is not None:
+        counts = dict(zip(names[1:], examples.span_counts[1:].tolist(), strict=True))
+    else:
+        counts = dict.fromkeys(names, 0) | dict(zip(names, examples.class_counts.tolist(), strict=False))
+    return spent | {f"labelled/{name}": count for name, count in counts.items()}
+
+
+def scores_on(loader: DataLoader, trainer: Trainer, origin: Origin | None, examples: TrainingSet) -> dict[str, float]:
+    """Score the module on a test loader in the middle of a fit. Every rank scores all of it."""
+    metric: Any = None
+    with evaluating(trainer.lightning_module):
+        for batch in batches_on_device(trainer, loader, len(loader)):
+            labels = field_at(batch, usual_label_path(batch))
+            scores = score_batch(trainer, batch, origin)
+            if examples.lengths is not None:
+                predicted = (
+                    scores.decoder.decode(scores.logits, scores.mask) if scores.decoder else scores.logits.argmax(2)
+                )
+                if metric is None:
+                    metric = SpanScores(examples.names, sync_on_compute=False).to(labels.device)
+                metric.update(predicted, labels)
+            else:
+                if metric is None:
+                    names = list(map(str, range(scores.logits.shape[1])))
+                    metric = ClassificationScores(names, sync_on_compute=False).to(labels.device)
+                metric.update(scores.logits, label_column(labels).long())
+    return {f"test/{name}": value for name, value in metric.scores().overall.items()}

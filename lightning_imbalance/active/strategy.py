@@ -1,0 +1,40 @@
+"""What a query strategy is."""
+
+import torch
+from torch import Tensor
+
+from lightning_imbalance.protocols import BatchScores
+
+
+class Strategy:
+    """Scores a batch of the pool from the model's outputs, which is all that it is shown. The loop does the choosing.
+
+    Attributes:
+        uses_model: Whether the pool has to be scored at all.
+        asks_for_spans: Whether only :meth:`spans` of each sentence are labelled.
+    """
+
+    uses_model = True
+    asks_for_spans = False
+
+    def uncertainty(self, scores: BatchScores) -> Tensor:
+        """Give one value for each example. The highest are asked about first."""
+        raise NotImplementedError
+
+    def diversity_weight(self, query: int) -> float:
+        """Give the weight (beta) of being unlike the labelled set, in this query, counted from 0."""
+        return 0.0
+
+    def spans(self, scores: BatchScores) -> tuple[Tensor, Tensor]:
+        """Give the start and end of the words to label in each sentence."""
+        raise NotImplementedError
+
+
+def word_probabilities(scores: BatchScores, marginals: bool = False) -> tuple[Tensor, Tensor]:
+    """Give ``(batch, words, classes)`` probabilities and their mask. A classifier's example is a single word."""
+    logits = scores.logits.float()
+    if scores.mask is None:
+        return logits.softmax(1)[:, None], torch.ones_like(logits[:, :1], dtype=torch.bool)
+    if marginals and scores.decoder is not None:
+        return scores.decoder.marginals(logits, scores.mask), scores.mask
+    return logits.softmax(2), scores.mask

@@ -1,0 +1,117 @@
+"""Everything that reads or steers the internals of Lightning's fit loop."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+
+@contextmanager
+def training_loader_replaced(trainer: Trainer, replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Pass every training loader that Lightning asks for through ``replace``."""
+    source: Any = trainer.fit_loop._data_source
+    original = source.dataloader
+    source.dataloader = lambda: replace(original())
+    trainer.fit_loop._combined_loader = None
+    try:
+        yield
+    finally:
+        del source.dataloader
+
+
+def forget_training_loader(trainer: Trainer, planned: Any, original: Any) -> None:
+    """Make ``trainer.train_dataloader`` the user's own again."""
+    combined = trainer.fit_loop._combined_loader
+    if combined is not None and combined.flattened[0] is planned:
+        combined.flattened = [original]
+
+
+def reload_training_loader(trainer: Trainer) -> None:
+    """Have Lightning count the batches of an epoch again."""
+    trainer.fit_loop._combined_loader = None
+    trainer.fit_loop.setup_data()
+
+
+def batches_begun(trainer: Trainer) -> int:
+    """Count the batches that Lightning has begun in this epoch, those before a resume included."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def epoch_limit(trainer: Trainer, loader_batches: int) -> int | None:
+    """Count the epochs that ``max_epochs`` allows, or failing that ``max_steps``."""
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+        return trainer.max_epochs
+    return epochs_within_max_steps(trainer, loader_batches)
+
+
+def epochs_within_max_steps(trainer: Trainer, loader_batches: int) -> int | None:
+    """Count the epochs that begin before ``max_steps``, if it is set."""
+    return None if trainer.max_steps < 0 else math.ceil(trainer.max_steps / steps_per_epoch(trainer, loader_batches))
+
+
+def steps_per_epoch(trainer: Trainer, loader_batches: int) -> int:
+    """Count an epoch's optimiser steps. Unlike ``num_training_batches``, this is known before the loader is set up."""
+    limit = trainer.limit_train_batches
+    batches = min(loader_batches, limit) if isinstance(limit, int) else int(loader_batches * limit)
+    return max(math.ceil(batches / trainer.accumulate_grad_batches), 1)
+
+
+def complete_saved_batch(checkpoint: dict[str, Any]) -> bool:
+    """Mark as complete the batch at whose end a checkpoint was saved, and tell whether there was one.
+
+    Left alone, Lightning resumes such a checkpoint at the next batch, and skips the validation and the epoch-end
+    hooks that an unbroken run would have had in between.
+    """
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    progress = loop.get("epoch_loop.batch_progress")
+    if progress is None or progress["total"]["completed"] != progress["total"]["processed"] - 1:
+        return False
+    progress["total"]["completed"] += 1
+    progress["current"]["completed"] += 1
+    return True
+
+
+def run_validation_if_due(trainer: Trainer) -> None:
+    """Follow :func:`complete_saved_batch`: Lightning repeats a validation that it believes was cut short."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    assert trainer.fit_loop._data_fetcher is not None
+    if epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher):
+        epoch_loop.val_loop.batch_progress.reset_on_run()
+        epoch_loop.val_loop._restart_stage = "restarted_mid_evaluation"
+    else:
+        epoch_loop._batches_that_stepped += 1
+
+
+def silence_mid_epoch_warning() -> None:
+    """Lightning warns that the loader cannot resume in mid-epoch, which a planned loader can."""
+    warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+
+
+def to_device(trainer: Trainer, batch: Any) -> Any:
+    """Take a batch through the same hooks as Lightning does before a step."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch)
+    return trainer.strategy.batch_to_device(batch)
+
+
+def gather_objects(trainer: Trainer, value: Any) -> list[Any]:
+    """Collect one value from every rank, in rank order."""
+    if trainer.world_size == 1:
+        return [value]
+    gathered = [None] * trainer.world_size
+    torch.distributed.all_gather_object(gathered, value)
+    return gathered
+
+
+def real_examples(trainer: Trainer, loaders: Any, batch_idx: int, size: int) -> int:
+    """Count the examples of an evaluation batch that are not the repeats with which DDP pads a shard."""
+    loader = loaders[0] if isinstance(loaders, list | tuple) else loaders
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if trainer.world_size == 1 or not isinstance(sampler, torch.utils.data.DistributedSampler):
+        return size
+    own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return min(max(own - batch_idx * loader.batch_sampler.batch_size, 0), size)

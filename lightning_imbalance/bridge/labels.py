@@ -1,0 +1,165 @@
+"""Reads the labels of a data set that we did not write, loading as few items as possible."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from tqdm.auto import tqdm
+
+from lightning_imbalance.bridge.fields import LABEL_NAMES, Path, as_class_ids, field_at, fields_of, is_named_label
+from lightning_imbalance.bridge.seeding import seed_globals
+from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.errors import DataError
+from lightning_imbalance.protocols import TaggedSentences
+
+Labels = Sequence[int] | np.ndarray | Tensor
+MAX_CLASSES = 1_000_000
+_PROBES = 8
+
+
+def read_training_set(dataset: Any, rows: Tensor, labels: Labels | None = None) -> TrainingSet:
+    """Pair ``rows`` of a data set with their labels. ``labels``, if given, has one for every row of the data set."""
+    if not len(rows):
+        raise DataError("The training set is empty.")
+    source, source_rows = _unwrap_subsets(dataset, rows)
+    if isinstance(source, TaggedSentences) and isinstance(source.tags, Tensor):
+        sentences = TrainingSet(torch.arange(len(source.lengths)), source.tags, source.lengths, source.tag_names)
+        chosen = sentences.select(source_rows)
+        return TrainingSet(rows, chosen.labels, chosen.lengths, chosen.names, tokens=chosen.lengths)
+    if labels is None:
+        with isolate_rng(include_cuda=False):
+            found = _read_labels(source, source_rows)
+    elif len(labels) != len(dataset):
+        raise DataError(f"`labels=` has {len(labels)} entries, but the loader's data set has {len(dataset)} rows.")
+    else:
+        found = as_class_ids(labels)[rows]
+    if found.min() < 0 or found.max() >= MAX_CLASSES:
+        raise DataError(
+            f"The labels run from {int(found.min())} to {int(found.max())}, but class ids must run from 0 to below "
+            f"{MAX_CLASSES:,}. Number the classes from 0, and leave unlabelled rows out of the loader."
+        )
+    # A transform may have renumbered the classes that the names belong to.
+    names = () if getattr(source, "target_transform", None) else getattr(source, "classes", ())
+    names = [str(name) for name in names] if isinstance(names, Sequence) else []
+    tokens = getattr(source, "token_counts", None)
+    return TrainingSet(rows, found, None, names, tokens[source_rows] if isinstance(tokens, Tensor) else None)
+
+
+def content_digest(dataset: Any, rows: Tensor) -> str | None:
+    """Digest a few items, to tell apart data sets that have the same labels. ``None`` if the items are random."""
+    digests = set()
+    with isolate_rng(include_cuda=False):
+        for seed in (0, 1):
+            seed_globals(seed)
+            digest = hashlib.sha256()
+            for row in _spread(rows).tolist():
+                for _, value in fields_of(dataset[row]):
+                    digest.update(_content_bytes(value))
+            digests.add(digest.hexdigest())
+    return digests.pop() if len(digests) == 1 else None
+
+
+def _content_bytes(value: Any) -> bytes:
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return value.detach().cpu().double().numpy().tobytes()
+    if isinstance(value, Image.Image) or (isinstance(value, np.ndarray | np.number) and value.dtype != object):
+        return value.tobytes()
+    return repr(value).encode() if isinstance(value, int | float | list) else b""
+
+
+def _spread(rows: Tensor) -> Tensor:
+    return rows[torch.linspace(0, len(rows) - 1, _PROBES, dtype=torch.float64).long().unique()]
+
+
+def _unwrap_subsets(dataset: Any, rows: Tensor) -> tuple[Any, Tensor]:
+    while _is_plain(dataset, Subset):
+        dataset, rows = dataset.dataset, torch.as_tensor(np.asarray(dataset.indices)).long()[rows]
+    return dataset, rows
+
+
+def _is_plain(dataset: Any, kind: type) -> bool:
+    return isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__  # type: ignore[attr-defined]
+
+
+def _read_labels(dataset: Any, rows: Tensor) -> Tensor:
+    dataset, rows = _unwrap_subsets(dataset, rows)
+    if _is_plain(dataset, ConcatDataset):
+        labels = torch.empty_like(rows)
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            start = end - len(part)
+            if (inside := (rows >= start) & (rows < end)).any():
+                labels[inside] = _read_labels(part, rows[inside] - start)
+        return labels
+    path = _label_path([dataset[row] for row in _spread(rows).tolist()])
+    if _is_plain(dataset, TensorDataset):
+        return as_class_ids(dataset.tensors[path[0]].cpu()[rows])
+    stored = _stored_labels(dataset, path)
+    if stored is not None and (translated := _translate(dataset, rows, path, stored[rows.numpy()])) is not None:
+        return translated
+    return _load_labels(dataset, rows, path)
+
+
+def _label_path(items: list[Any]) -> Path:
+    """Choose the field by its name, or as the only one that holds a whole number."""
+    paths = [path for path, _ in fields_of(items[0]) if path]
+    if named := [path for path in paths if is_named_label(path)]:
+        return min(named, key=lambda path: LABEL_NAMES.index(path[-1]))
+    if paths == [(0,), (1,)]:
+        return (1,)
+    whole = [path for path in paths if all(_is_whole_number(item, path) for item in items)]
+    if len(whole) == 1:
+        return whole[0]
+    if (1,) in whole:
+        return (1,)
+    raise DataError(
+        f"Cannot tell which field of the data set's items is the class label ({len(whole)} hold a single whole "
+        "number). Pass `labels=` with the class id of every row. Multi-label targets are not supported."
+    )
+
+
+def _is_whole_number(item: Any, path: Path) -> bool:
+    try:
+        value = field_at(item, path)
+    except LookupError:  # items of different lengths
+        return False
+    if isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) == 1:
+        value = value.item()
+    return isinstance(value, int | float | np.number | np.bool_) and float(value).is_integer()
+
+
+def _stored_labels(dataset: Any, path: Path) -> np.ndarray | None:
+    """Get the labels as the data set keeps them, which need not be as it serves them."""
+    if path[0] in (getattr(dataset, "column_names", None) or ()):  # a Hugging Face data set
+        stored = dataset.with_format("numpy", columns=[path[0]])[:][path[0]]
+    else:
+        stored = next((getattr(dataset, name) for name in LABEL_NAMES if hasattr(dataset, name)), None)
+    if not hasattr(stored, "__len__") or len(stored) != len(dataset):
+        return None
+    array = stored.cpu().numpy() if isinstance(stored, Tensor) else np.asarray(stored, dtype=None)
+    return array.reshape(-1) if array.size == len(dataset) and array.dtype.kind in "biufU" else None
+
+
+def _translate(dataset: Any, rows: Tensor, path: Path, stored: np.ndarray) -> Tensor | None:
+    """Learn what each stored value is served as, from one item of each, and check that on others."""
+    _, first, inverse = np.unique(stored, return_index=True, return_inverse=True)
+    labels = _load_labels(dataset, rows[first], path)[inverse]
+    checked = _spread(torch.arange(len(rows)))
+    return labels if torch.equal(labels[checked], _load_labels(dataset, rows[checked], path)) else None
+
+
+def _load_labels(dataset: Any, rows: Tensor, path: Path) -> Tensor:
+    progress = tqdm(rows.tolist(), "Reading labels (pass `labels=` to skip this)", delay=5, leave=False)
+    values = [field_at(dataset[row], path) for row in progress]
+    arrays = [np.asarray(value.cpu() if isinstance(value, Tensor) else value) for value in values]
+    if len({array.size for array in arrays}) > 1:
+        raise DataError(
+            "The examples have different numbers of targets. Multi-label and per-token targets are not supported; "
+            "for sequence labelling use TaggingDataModule."
+        )
+    return as_class_ids(np.stack([array.reshape(-1) for array in arrays]))

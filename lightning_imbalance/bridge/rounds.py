@@ -1,0 +1,79 @@
+"""Makes one ``fit`` behave like several: each round has its own optimiser, best checkpoint and early stopping."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+
+def set_max_epochs(trainer: Trainer, epochs: int | None) -> None:
+    """Move the Trainer's limit."""
+    trainer.fit_loop.max_epochs = epochs
+
+
+def monitored_score(trainer: Trainer) -> tuple[str, float] | None:
+    """Find the score that picks checkpoints or stops training, with 1 if higher is better and -1 if lower is."""
+    return next(((item.monitor, 1.0 if item.mode == "max" else -1.0) for item in _monitors(trainer)), None)
+
+
+def reset_monitors(trainer: Trainer) -> None:
+    """Make ModelCheckpoint and EarlyStopping forget the scores of earlier rounds."""
+    for callback in _monitors(trainer):
+        worst = torch.tensor(-math.inf if callback.mode == "max" else math.inf)
+        if callback in trainer.early_stopping_callbacks:
+            callback.wait_count, callback.stopped_epoch, callback.best_score = 0, 0, worst
+        else:
+            callback.best_k_models, callback.kth_value, callback.best_model_score = {}, worst, None
+            callback.kth_best_model_path = callback.best_model_path = ""
+
+
+@contextmanager
+def early_stops_redirected(trainer: Trainer, on_stop: Callable[[], None]) -> Iterator[None]:
+    """Call ``on_stop`` where EarlyStopping would end the fit. Other stops, such as ``max_time``, still end it."""
+
+    def redirected(check: Callable[[Trainer], None]) -> Callable[[Trainer], None]:
+        def check_for_round(trainer: Trainer) -> None:
+            stopping, trainer.should_stop = trainer.should_stop, False
+            check(trainer)
+            stopping, trainer.should_stop = trainer.should_stop, stopping
+            if stopping:
+                on_stop()
+
+        return check_for_round
+
+    stoppers: list[Any] = trainer.early_stopping_callbacks
+    for stopper in stoppers:
+        stopper._run_early_stopping_check = redirected(stopper._run_early_stopping_check)
+    try:
+        yield
+    finally:
+        for stopper in stoppers:
+            del stopper._run_early_stopping_check
+
+
+class OptimizerReset:
+    """Gives a Trainer fresh optimisers and schedulers. Make it before they have stepped or been restored."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._first = [(item, copy.deepcopy(item.state_dict())) for item in self._current()]
+
+    def __call__(self) -> None:
+        """Call ``configure_optimizers`` again."""
+        self._trainer.strategy.setup_optimizers(self._trainer)
+        # With LightningCLI's --optimizer, it returns the same objects as before.
+        self._first = [(item, state) for item, state in self._first if any(item is new for new in self._current())]
+        for item, state in self._first:
+            item.load_state_dict(copy.deepcopy(state))
+
+    def _current(self) -> list[Any]:
+        return [*self._trainer.optimizers, *(config.scheduler for config in self._trainer.lr_scheduler_configs)]
+
+
+def _monitors(trainer: Trainer) -> list[Any]:
+    callbacks = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+    return [callback for callback in callbacks if getattr(callback, "monitor", None)]

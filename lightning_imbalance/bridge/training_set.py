@@ -1,0 +1,106 @@
+"""The examples that a plan draws from."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_imbalance.functional.ragged import concatenated_ranges, starts_of
+from lightning_imbalance.functional.tags import has_prefix, span_types, type_ids
+from lightning_imbalance.protocols import UNLABELLED
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSet:
+    """Rows of a data set with their labels, on the CPU.
+
+    An *example* is a position in ``rows``. A *unit* is what carries a label: the example itself, or for tagging
+    each of its words.
+
+    Attributes:
+        rows: The data set's index of each example.
+        labels: The label of each unit.
+        lengths: The words in each example, for tagging.
+        names: The name of each label, where the data set has them.
+        tokens: The words or tokens in each example, where the data set is text.
+    """
+
+    rows: Tensor
+    labels: Tensor
+    lengths: Tensor | None = None
+    names: list[str] = field(default_factory=list)
+    tokens: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def units_of(self, examples: Tensor) -> Tensor:
+        """List the units of ``examples``, in order."""
+        if self.lengths is None:
+            return examples
+        return concatenated_ranges(self._starts[examples], self.lengths[examples])
+
+    def select(self, examples: Tensor) -> "TrainingSet":
+        """Keep only ``examples``."""
+        lengths, tokens = (None if sizes is None else sizes[examples] for sizes in (self.lengths, self.tokens))
+        return TrainingSet(self.rows[examples], self.labels[self.units_of(examples)], lengths, self.names, tokens)
+
+    def mean_per_example(self, values: Tensor) -> Tensor:
+        """Average the values of each example's labelled units."""
+        if self.lengths is None:
+            return values
+        known = (self.labels != UNLABELLED).double()
+        totals = torch.bincount(self._owners, values * known, len(self))
+        return totals / torch.bincount(self._owners, known, len(self)).clamp(min=1)
+
+    @cached_property
+    def class_names(self) -> list[str]:
+        """The classes that sampling balances. For tagging, they are ``O`` and the span types."""
+        if self.lengths is not None:
+            return ["O", *span_types(self.names)]
+        size = int(self.labels.max()) + 1
+        return self.names if len(self.names) >= size else [str(label) for label in range(size)]
+
+    @cached_property
+    def classes(self) -> Tensor:
+        """The class of each example. For a sentence it is its rarest span type, or ``O`` if it has no span."""
+        if self.lengths is None:
+            return self.labels
+        counts = self.span_counts.double()
+        counts[0] = torch.inf
+        by_rarity = counts.argsort(stable=True)
+        word_ranks = by_rarity.argsort()[self._word_types]
+        best = torch.zeros(len(self), dtype=torch.long)
+        return by_rarity[best.scatter_reduce(0, self._owners, word_ranks, "amin", include_self=False)]
+
+    @cached_property
+    def class_counts(self) -> Tensor:
+        """The examples in each class."""
+        return torch.bincount(self.classes, minlength=len(self.class_names))
+
+    @cached_property
+    def span_counts(self) -> Tensor:
+        """The labelled spans of each class in ``class_names``, counted by their first tag. For tagging only."""
+        first_words = has_prefix(self.names, "BS")[self.labels.clamp(min=0)] & (self.labels != UNLABELLED)
+        return torch.bincount(self._word_types[first_words], minlength=len(self.class_names))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the rows and labels."""
+        return hashlib.sha256(torch.cat([self.rows, self.labels]).numpy().data).hexdigest()
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        assert self.lengths is not None
+        return starts_of(self.lengths)
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        assert self.lengths is not None
+        return torch.repeat_interleave(self.lengths)
+
+    @cached_property
+    def _word_types(self) -> Tensor:
+        return type_ids(self.names)[self.labels.clamp(min=0)] * (self.labels != UNLABELLED)

@@ -1,0 +1,1 @@
+"""The callbacks. Each works on any LightningModule."""

@@ -1,0 +1,263 @@
+"""Active learning, with all rounds in one ``Trainer.fit``."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from lightning_imbalance.active import STRATEGIES, Strategy
+from lightning_imbalance.active.pool import EXAMPLE, Budget, Pool, Unit
+from lightning_imbalance.active.query import Query, shuffled_pool
+from lightning_imbalance.active.round_scores import labelled_so_far, scores_on
+from lightning_imbalance.bridge import fit_loop, rounds
+from lightning_imbalance.callbacks.coordinator import Coordinator
+from lightning_imbalance.callbacks.part import Part
+from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.errors import ConfigurationError, check_choice, some_of
+from lightning_imbalance.reports.spreadsheet import write_csv
+
+
+class ActiveLearningLoop(Part):
+    """Trains on a small labelled set, asks for the labels that the strategy wants most, and starts again.
+
+    The training loader is the pool, and its labels are held back until they are asked for. The Trainer's
+    ``max_epochs`` is the length of a round, which EarlyStopping may shorten. If a ModelCheckpoint or EarlyStopping
+    monitors a score, each round ends with its best weights.
+
+    ``initial``, ``step`` and ``budget`` are counts of ``unit``, or as floats up to 1 shares of the pool.
+
+    Args:
+        strategy: A :class:`Strategy`, or ``random``, ``entropy``, ``token-entropy``, ``margin``,
+            ``least-confidence``, ``mnlp``, ``easal``, ``ddud``, ``sud`` or ``ddsud``.
+        initial: The size of the random seed set.
+        step: What each query adds.
+        budget: The most that is labelled in all, the seed set included.
+        unit: ``examples`` or ``tokens``. By default tokens for a strategy that asks for spans, otherwise examples.
+        min_steps: Give a round more epochs if it would have fewer optimiser steps than this.
+        warm_start: Go on from the last round's weights. The optimiser and schedule start afresh either way.
+        patience: Stop after this many rounds without a better validation score.
+        min_delta: The least gain that counts as better.
+        test_loader: Scored after each round, for the report only. By default, our DataModules' test split.
+        output_dir: Where ``rounds.csv`` and ``picks.csv`` go. By default, the Trainer's ``log_dir``.
+
+    Attributes:
+        rounds: The report of each finished round.
+        picks: A row for each labelled example: its round, its place among the loader's rows, and the bounds of its
+            labelled tokens.
+    """
+
+    role = "rows"
+    saved = ("picks", "rounds", "number", "initial_weights", "best", "stop_asked", "finished")
+
+    def __init__(
+        self,
+        strategy: str | Strategy = "entropy",
+        initial: int | float = 0.05,
+        step: int | float = 0.05,
+        budget: int | float = 0.25,
+        unit: Unit | None = None,
+        min_steps: int = 0,
+        warm_start: bool = False,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        test_loader: DataLoader | None = None,
+        output_dir: str | None = None,
+    ) -> None:
+        if isinstance(strategy, str):
+            check_choice("strategy", strategy, STRATEGIES)
+            strategy = STRATEGIES[strategy]()
+        self.strategy = strategy
+        self.budget = Budget(initial, step, budget, unit or ("tokens" if strategy.asks_for_spans else "examples"))
+        self.min_steps = min_steps
+        self.warm_start = warm_start
+        self.patience = patience
+        self.min_delta = min_delta
+        self.test_loader = test_loader
+        self.output_dir = output_dir
+        self.reset()
+
+    @override
+    def reset(self) -> None:
+        self.picks = torch.empty(0, 4, dtype=torch.long)
+        self.rounds: list[dict[str, float]] = []
+        self.number = 0
+        self.initial_weights: dict[str, Any] | None = None
+        self.best: dict[str, Any] = {}
+        self.stop_asked = self.finished = False
+
+    @override
+    def connect(self, run: Coordinator) -> None:
+        trainer = run.trainer
+        if trainer.max_epochs is not None and trainer.max_epochs < 1:
+            raise ConfigurationError("Active learning takes the length of a round from the Trainer's `max_epochs`.")
+        if self.patience is not None and rounds.monitored_score(trainer) is None:
+            raise ConfigurationError("`patience` needs a ModelCheckpoint or EarlyStopping with a `monitor`.")
+        self._epochs_per_round = trainer.max_epochs or 1000  # Lightning's own default
+        self._has_optimizers = False
+        run.scores_examples = True
+        run.round_epochs = None
+        run.until_fit_ends.callback(rounds.set_max_epochs, trainer, trainer.max_epochs)
+        run.until_fit_ends.enter_context(rounds.early_stops_redirected(trainer, lambda: self._stop_early(run)))
+
+    @override
+    def on_data(self, run: Coordinator) -> None:
+        if self.strategy.asks_for_spans and run.plan.available.lengths is None:
+            raise ConfigurationError("This strategy asks for spans of words, so it needs a tagging task.")
+        pool = self._pool(run)
+        if not len(self.picks):
+            pool.take(0, shuffled_pool(pool, run.plan.seed, 0))
+        self.picks, run.plan.examples = pool.picks, pool.labelled()
+        self._size_round(run)
+        if self._has_optimizers:
+            self._allow_epochs(run)
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        # The optimisers exist now, sized for one round, and a checkpoint has not yet been loaded into them.
+        self._reset_optimizers = rounds.OptimizerReset(trainer)
+        self._has_optimizers = True
+        run = Coordinator.of(trainer)
+        assert run is not None
+        self._allow_epochs(run)
+
+    @override
+    def on_start(self, run: Coordinator) -> None:
+        if self.initial_weights is None and not self.warm_start:
+            self.initial_weights = _weights_of(run)
+        self._allow_epochs(run)
+
+    @override
+    def on_epoch_start(self, run: Coordinator) -> None:
+        if len(self.rounds) > self.number and not self.finished:
+            self._begin_round(run)
+
+    @override
+    def on_validation(self, run: Coordinator) -> None:
+        trainer = run.trainer
+        if trainer.sanity_checking:
+            return
+        logged = {name: float(value) for name, value in trainer.callback_metrics.items() if "val" in name.lower()}
+        monitor = rounds.monitored_score(trainer)
+        if monitor is None or monitor[0] not in trainer.callback_metrics:
+            self.best = {"logged": logged}
+            return
+        score = trainer.strategy.broadcast(monitor[1] * float(trainer.callback_metrics[monitor[0]]))
+        if score > self.best.get("score", -math.inf):
+            self.best = {
+                "score": score,
+                "logged": {**logged, monitor[0]: monitor[1] * score},
+                "weights": _weights_of(run),
+            }
+
+    @override
+    def close_epoch(self, run: Coordinator) -> dict[str, float]:
+        assert run.round_epochs is not None
+        if self.stop_asked or run.epochs_done + 1 >= run.round_epochs:
+            self._end_round(run, epochs=run.epochs_done + 1)
+        return {}
+
+    def _stop_early(self, run: Coordinator) -> None:
+        self.stop_asked = True
+        if not run.progress.batches and len(self.rounds) == self.number:  # the epoch has been closed already
+            self._end_round(run, epochs=run.epochs_done)
+
+    def _end_round(self, run: Coordinator, epochs: int) -> None:
+        trainer, examples, pool = run.trainer, run.plan.examples, self._pool(run)
+        if "weights" in self.best:
+            trainer.lightning_module.load_state_dict(self.best["weights"])
+        report = {"round": self.number, **labelled_so_far(pool, examples, run.class_names), "epochs": epochs}
+        if self.number:
+            report["beta"] = self.strategy.diversity_weight(self.number - 1)
+        report |= self.best.get("logged", {})
+        if (loader := self._test_loader(trainer)) is not None:
+            report |= scores_on(loader, trainer, run.origin, examples)
+        self.rounds, self.best = [*self.rounds, report], {}
+        self.finished = pool.is_spent(self.number) or self._on_plateau(trainer) or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+        if self.finished:
+            rounds.set_max_epochs(trainer, trainer.current_epoch + 1)
+        run.log({f"active/{name}": value for name, value in report.items()})
+        self._write_tables(run)
+        _announce(report)
+
+    def _begin_round(self, run: Coordinator) -> None:
+        trainer, pool = run.trainer, self._pool(run)
+        self.number += 1
+        query = Query(trainer, run.loader.original, run.plan, run.origin, self.number)
+        pool.take(self.number, *query.rank(pool, self.strategy))
+        self.picks, self.stop_asked = pool.picks, False
+        run.begin_round(pool.labelled())
+        if self.initial_weights is not None:
+            trainer.lightning_module.load_state_dict(self.initial_weights)
+        trainer.lightning_module.zero_grad()
+        fit_loop.reload_training_loader(trainer)
+        self._size_round(run)
+        self._reset_optimizers()
+        rounds.reset_monitors(trainer)
+        self._allow_epochs(run)
+
+    def _size_round(self, run: Coordinator) -> None:
+        """Show the Trainer a single round, so that ``estimated_stepping_batches`` sizes the schedule for one."""
+        steps = fit_loop.steps_per_epoch(run.trainer, run.plan.num_batches)
+        run.round_epochs = max(self._epochs_per_round, math.ceil(self.min_steps / steps))
+        rounds.set_max_epochs(run.trainer, run.round_epochs)
+
+    def _allow_epochs(self, run: Coordinator) -> None:
+        """Let the Trainer reach the first epoch of the next round, unless there is none."""
+        progress = run.progress
+        if self.finished:
+            rounds.set_max_epochs(run.trainer, progress.epochs_before + progress.epoch)
+        elif run.round_epochs is None:  # the loader has not been asked for yet
+            rounds.set_max_epochs(run.trainer, -1)
+        else:
+            first = max(
+                progress.epochs_before + progress.round_start, 0 if progress.epoch else run.trainer.current_epoch
+            )
+            rounds.set_max_epochs(run.trainer, first + run.round_epochs + 1)
+
+    def _on_plateau(self, trainer: Trainer) -> bool:
+        if self.patience is None or (monitor := rounds.monitored_score(trainer)) is None:
+            return False
+        scores = [monitor[1] * report[monitor[0]] for report in self.rounds if monitor[0] in report]
+        earlier, recent = scores[: -self.patience], scores[-self.patience :]
+        return bool(earlier) and max(recent) <= max(earlier) + self.min_delta
+
+    def _pool(self, run: Coordinator) -> Pool:
+        return Pool(run.plan.available, self.budget, self.picks)
+
+    def _test_loader(self, trainer: Trainer) -> DataLoader | None:
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if self.test_loader is None and isinstance(data, SplitDataModule) and data.has_split("test"):
+            return data.test_dataloader()
+        return self.test_loader
+
+    def _write_tables(self, run: Coordinator) -> None:
+        folder = Path(self.output_dir or run.trainer.log_dir or run.trainer.default_root_dir)
+        if not run.trainer.is_global_zero:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        table = pd.DataFrame(self.rounds)
+        first = ["round", "labelled_examples", "labelled_tokens", "beta", "epochs"]
+        write_csv(table.reindex(columns=[*first, *table.columns.difference(first, sort=False)]), folder / "rounds.csv")
+        picks = pd.DataFrame(self.picks.numpy(), columns=["round", "row", "start", "end"])
+        write_csv(picks.assign(row=run.plan.available.rows[self.picks[:, EXAMPLE]].numpy()), folder / "picks.csv")
+
+
+def _weights_of(run: Coordinator) -> dict[str, Any]:
+    state = run.trainer.lightning_module.state_dict()
+    return {name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for name, value in state.items()}
+
+
+def _announce(report: dict[str, float]) -> None:
+    scores = "".join(
+        f", {name} {value:.4f}" for name, value in report.items() if name.endswith(("/span_f1", "/macro_f1"))
+    )
+    missing = [name.partition("/")[2] for name, count in report.items() if name.startswith("labelled/") and not count]
+    lacking = f" Nothing is labelled yet for {some_of(missing)}." if missing else ""
+    rank_zero_info(f"Round {report['round']}: {report['labelled_examples']:,} labelled{scores}.{lacking}")

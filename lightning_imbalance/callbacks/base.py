@@ -1,0 +1,29 @@
+"""What all callbacks of this package have in common."""
+
+from typing import Any
+
+import pytorch_lightning
+from lightning.pytorch import Callback
+
+from lightning_imbalance.errors import ConfigurationError
+
+STATE_FORMAT = 1
+
+
+class PortableCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """A callback that the Trainers of both ``lightning.pytorch`` and ``pytorch_lightning`` accept."""
+
+
+def versioned(**state: Any) -> dict[str, Any]:
+    """Stamp a callback's state with its format."""
+    return {"format": STATE_FORMAT, **state}
+
+
+def unversioned(state: dict[str, Any]) -> dict[str, Any]:
+    """Check the stamp of :func:`versioned` and take it off."""
+    if state.get("format") != STATE_FORMAT:
+        raise ConfigurationError(
+            f"The checkpoint's callback state has format {state.get('format')}, but this version of "
+            f"lightning-imbalance reads format {STATE_FORMAT}. Upgrade lightning-imbalance."
+        )
+    return {key: value for key, value in state.items() if key != "format"}

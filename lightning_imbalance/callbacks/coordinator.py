@@ -1,0 +1,380 @@
+"""Runs the parts of one Trainer in order, around one plan."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from lightning_imbalance.bridge import fit_loop
+from lightning_imbalance.bridge.labels import content_digest, read_training_set
+from lightning_imbalance.bridge.loader import PlannedLoader, rows_and_draws, sampler_of, single_loader
+from lightning_imbalance.bridge.logits import Origin
+from lightning_imbalance.bridge.plan import Plan, Sharding
+from lightning_imbalance.bridge.seeding import derive_seed, seed_globals
+from lightning_imbalance.bridge.sightings import Sightings
+from lightning_imbalance.bridge.step_watcher import StepWatcher
+from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.callbacks.base import PortableCallback, unversioned, versioned
+from lightning_imbalance.callbacks.progress import Progress
+from lightning_imbalance.errors import ConfigurationError, DataError
+from lightning_imbalance.protocols import ScoresBatches, TakesClassCounts
+
+if TYPE_CHECKING:
+    from lightning_imbalance.callbacks.part import Part
+
+P = TypeVar("P", bound="Part")
+
+# The order in which an epoch is closed, and each job in words.
+ROLES = {
+    "history": "keep the prediction history",
+    "warmup": "decide when warm-up ends",
+    "pressure": "set the selection pressure",
+    "sampler": "set the sampling weights",
+    "rows": "choose the labelled rows",
+}
+
+
+class Coordinator(PortableCallback):
+    """Owns a Trainer's plan and calls its parts. The first part to be set up adds it to the Trainer.
+
+    Attributes:
+        records_steps: Set by a part that wants the predictions of the training steps.
+        tracks_confidence: Set by a part that also wants the probability of the true class.
+        scores_examples: Set by a part that runs the module outside a training step.
+        round_epochs: Set by an active-learning loop, in place of the Trainer's limit.
+        until_fit_ends: Undoes whatever is put on it when the fit ends, however it ends.
+    """
+
+    trainer: Trainer
+    plan: Plan
+    loader: PlannedLoader
+
+    def __init__(self) -> None:
+        self.progress = Progress()
+        self.parts: dict[str, Part] = {}
+        self.records_steps = self.tracks_confidence = self.scores_examples = False
+        self.round_epochs: int | None = None
+        self.until_fit_ends = ExitStack()
+        self._module: LightningModule | None = None
+        self._fitting = self._planned = self._resuming = self._resumed_at_batch_end = False
+        self._watcher: StepWatcher | None = None
+        self._sightings: Sightings | None = None
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> Coordinator | None:
+        """Find a Trainer's coordinator, which exists once a fit with one of our callbacks has begun."""
+        return next((callback for callback in trainer.callbacks if isinstance(callback, cls)), None)  # type: ignore[attr-defined]
+
+    @classmethod
+    def install(cls, trainer: Trainer) -> None:
+        """Take over the Trainer's next fit. Calling this again in the same fit does nothing."""
+        if (coordinator := cls.of(trainer)) is None:
+            coordinator = cls()
+            # First, so that a step is recorded before any other callback can save a checkpoint.
+            trainer.callbacks = [coordinator, *trainer.callbacks]  # type: ignore[attr-defined]
+        if not coordinator._fitting:
+            coordinator._begin_fit(trainer)
+
+    # What parts may ask
+
+    def find(self, kind: type[P]) -> P | None:
+        """Find the part of this kind."""
+        part = self.parts.get(kind.role)
+        return part if isinstance(part, kind) else None
+
+    def need(self, kind: type[P], user: Part) -> P:
+        """Find the part of this kind, without which ``user`` cannot work."""
+        if (part := self.find(kind)) is None:
+            raise ConfigurationError(
+                f"{type(user).__name__} needs a {kind.__name__} callback. Add one, or use a whole method such as SABI."
+            )
+        return part
+
+    @property
+    def epochs_done(self) -> int:
+        """The epochs closed in this round, or in the run if it has no rounds."""
+        return self.progress.epoch - self.progress.round_start
+
+    @property
+    def planned_epochs(self) -> int | None:
+        """The epochs that this round, or the run, is set to have."""
+        limit = fit_loop.epoch_limit(self.trainer, self.plan.num_batches)
+        return self.round_epochs or (None if limit is None else limit - self.progress.epochs_before)
+
+    @property
+    def sightings(self) -> Sightings:
+        """The open epoch's predictions."""
+        if self._sightings is None:
+            self._sightings = Sightings(self.plan.examples, self.plan.order, self.plan.sharding, self.tracks_confidence)
+            if self.progress.sightings is not None:
+                self._sightings.load_state_dict(self.progress.sightings)
+        return self._sightings
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names of the classes that sampling balances: the module's if it has them, or the data set's."""
+        examples, own = self.plan.examples, getattr(self._module, "class_names", None)
+        fits = isinstance(own, list) and examples.lengths is None and len(own) >= len(examples.class_names)
+        return own if fits else examples.class_names  # type: ignore[return-value]
+
+    @property
+    def origin(self) -> Origin | None:
+        """Where the module's logits appear."""
+        return None if self.progress.origin is None else Origin(**self.progress.origin)
+
+    def begin_round(self, examples: TrainingSet) -> None:
+        """Train on other examples from now on, with the sampling parts starting afresh."""
+        self.plan.examples = examples
+        self.progress.round_start, self.progress.weighted_batches = self.progress.epoch, 0
+        for role, part in self.parts.items():
+            if role != "rows":
+                part.reset()
+        self._plan_epoch()
+
+    def seed_at(self, *position: int | str) -> None:
+        """Seed the global generators from the position in the run. They are put back when the fit ends."""
+        seeds = self.progress.seeds
+        seed = derive_seed(seeds[self.trainer.global_rank % len(seeds)], self.progress.epoch, *position)
+        seed_globals(seed, self.trainer.strategy.root_device)
+
+    def log(self, values: dict[str, float]) -> None:
+        """Send values to every logger."""
+        for logger in self.trainer.loggers:
+            logger.log_metrics({"epoch": self.trainer.current_epoch, **values}, step=self.trainer.global_step)
+
+    # Lightning's hooks
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        self.until_fit_ends.enter_context(isolate_rng())
+        if self._resumed_at_batch_end:
+            fit_loop.run_validation_if_due(trainer)
+        if self.progress.epoch == self.progress.batches == 0:
+            self.progress.epochs_before = trainer.current_epoch
+        for part in self.parts.values():
+            part.on_start(self)
+        self._share_class_counts()
+        if self.records_steps or (self.scores_examples and not isinstance(pl_module, ScoresBatches)):
+            labels_given = self._given("labels") is not None
+            self._watcher = StepWatcher(pl_module, self.plan, self._given("logits"), self.origin, labels_given)
+            self.until_fit_ends.callback(self._watcher.reader.close)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        self._close_epoch()  # one that was cut short is still open
+        for part in self.parts.values():
+            part.on_epoch_start(self)
+        self._share_class_counts()
+        self.seed_at("epoch")
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+        self.seed_at("step", batch_idx)
+        if self._watcher is not None:
+            self._watcher.before_step(batch, batch_idx, self.sightings if self.records_steps else None)
+
+    @override
+    def on_train_batch_end(  # type: ignore[override]
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.progress.batches = batch_idx + 1
+        self.progress.weighted_batches += self.plan.probabilities is not None
+        if self._watcher is not None and batch is not None:
+            size = self.plan.sharding.size_of(batch_idx, len(self.plan.order))
+            self._watcher.after_step(batch, outputs, batch_idx, size, self.sightings if self.records_steps else None)
+            if self.progress.origin is None and self._watcher.reader.origin is not None:
+                self.progress.origin = asdict(self._watcher.reader.origin)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        if self._fitting and not trainer.sanity_checking:
+            self.seed_at("validation", self.progress.batches)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        if self._fitting:
+            for part in self.parts.values():
+                part.on_validation(self)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        # Lightning also ends an epoch that `max_steps` cuts short, and may take it up again after a resume.
+        if self.progress.batches >= trainer.num_training_batches:
+            self._close_epoch()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+        self._save_sightings()
+        for part in self.parts.values():
+            part.on_end(self)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+        self._end_fit()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:  # type: ignore[override]
+        self._end_fit()
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:  # type: ignore[override]
+        if not self._fitting:
+            return
+        saved = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("methods", self._methods())
+        if saved != self._methods():
+            raise ConfigurationError(
+                f"The checkpoint was trained with {' + '.join(saved)}, but this Trainer has "
+                f"{' + '.join(self._methods())}. Resume with the same callbacks, or load only the weights."
+            )
+        self._resuming = True
+        self._resumed_at_batch_end = fit_loop.complete_saved_batch(checkpoint)
+        fit_loop.silence_mid_epoch_warning()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        if self._fitting:
+            self._save_sightings()
+        return versioned(methods=self._methods(), progress=asdict(self.progress))
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.progress = Progress(**unversioned(state_dict)["progress"])
+        self._planned, self._sightings = False, None
+
+    # The steps behind them
+
+    def _begin_fit(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.parts = _parts_by_role(trainer)
+        self.records_steps = self.tracks_confidence = self.scores_examples = False
+        for part in self.parts.values():
+            part.connect(self)
+        if trainer.global_step == 0 or trainer.lightning_module is not self._module:
+            self._start_afresh()
+        self._module = trainer.lightning_module
+        self._fitting, self._planned, self._sightings = True, False, None
+        self.until_fit_ends.enter_context(fit_loop.training_loader_replaced(trainer, self._take_over))
+
+    def _start_afresh(self) -> None:
+        self.progress = Progress()
+        for part in self.parts.values():
+            part.reset()
+
+    def _end_fit(self) -> None:
+        self._fitting = self._resuming = self._resumed_at_batch_end = False
+        self._watcher = None
+        self.until_fit_ends.close()
+
+    def _take_over(self, loaders: Any) -> PlannedLoader:
+        loader = single_loader(loaders)
+        batches: Any = loader.batch_sampler
+        sharding = Sharding(batches.batch_size, batches.drop_last, self.trainer.global_rank, self.trainer.world_size)
+        if self._planned:
+            self._check_reloaded(loader)
+            self.plan.sharding = sharding
+        else:
+            self._make_plan(loader, sharding)
+        self.progress.layout = [sharding.batch_size, sharding.world_size]
+        if hasattr(self, "loader"):
+            self.loader.stop_workers()
+        self.loader = PlannedLoader(loader, self.plan, lambda: fit_loop.batches_begun(self.trainer))
+        self.until_fit_ends.callback(self._release_loader)
+        return self.loader
+
+    def _release_loader(self) -> None:
+        if hasattr(self, "loader"):
+            self.loader.stop_workers()
+            fit_loop.forget_training_loader(self.trainer, self.loader, self.loader.original)
+            del self.loader
+
+    def _make_plan(self, loader: DataLoader, sharding: Sharding) -> None:
+        rows, draws = rows_and_draws(sampler_of(loader))
+        available = read_training_set(loader.dataset, rows, self._given("labels"))
+        digests = available.fingerprint, content_digest(loader.dataset, rows)
+        if self.progress.has_other_data(*digests):
+            if self._resuming:
+                raise DataError(
+                    "The checkpoint was trained on different data (other rows, labels or order), so its sampling "
+                    "state does not apply. Resume with the same data and split, or load only the weights."
+                )
+            self._start_afresh()
+        if self._resuming:
+            self.progress.check_layout(sharding)
+        self.progress.labels_digest, self.progress.content_digest = digests
+        # Each rank's own seed keeps ranks that shared a random stream together, and the others apart.
+        own_seed = int(torch.randint(2**31, (), generator=loader.generator, device="cpu"))
+        seeds, fingerprints = zip(*fit_loop.gather_objects(self.trainer, (own_seed, digests[0])), strict=True)
+        if len(set(fingerprints)) > 1:
+            raise DataError(
+                "The ranks have different training rows or labels. Give every rank the whole training set, split "
+                "with the same seed; the callback shards it."
+            )
+        self.progress.seeds = self.progress.seeds or list(seeds)
+        self.plan = Plan(available, sharding, draws / len(rows), self.progress.seeds[0])
+        self._planned = True
+        for part in self.parts.values():
+            part.on_data(self)
+        self._plan_epoch()
+
+    def _check_reloaded(self, loader: DataLoader) -> None:
+        rows, _ = rows_and_draws(sampler_of(loader))
+        if loader.dataset is self.loader.dataset and torch.equal(rows, self.plan.available.rows):
+            return
+        if read_training_set(loader.dataset, rows, self._given("labels")).fingerprint != self.progress.labels_digest:
+            raise DataError(
+                "The reloaded training loader has other rows or labels, so the plan no longer fits it. "
+                "Keep the training set the same within one fit."
+            )
+
+    def _plan_epoch(self) -> None:
+        sampler: Any = self.parts.get("sampler")
+        self.plan.begin_epoch(self.progress.epoch, None if sampler is None else sampler.probabilities(self))
+
+    def _close_epoch(self) -> None:
+        if not self.progress.batches:
+            return
+        values = {name: value for part in self.parts.values() for name, value in part.close_epoch(self).items()}
+        self.log(values)
+        self.progress.epoch += 1
+        self.progress.batches, self.progress.sightings, self._sightings = 0, None, None
+        self._plan_epoch()
+
+    def _save_sightings(self) -> None:
+        if self._sightings is not None:
+            self._sightings.gather(self.trainer)
+            self.progress.sightings = self._sightings.state_dict()
+
+    def _share_class_counts(self) -> None:
+        if isinstance(self._module, TakesClassCounts):
+            self._module.set_class_counts(self.plan.examples.class_counts, self.plan.expected_draws())
+
+    def _given(self, argument: str) -> Any:
+        values = (getattr(part, argument) for part in self.parts.values())
+        return next((value for value in values if value is not None), None)
+
+    def _methods(self) -> list[str]:
+        return sorted(type(callback).__name__ for callback in _ours(self.trainer))
+
+
+def _ours(trainer: Trainer) -> list[Any]:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return [item for item in callbacks if isinstance(item, PortableCallback) and not isinstance(item, Coordinator)]
+
+
+def _parts_by_role(trainer: Trainer) -> dict[str, Part]:
+    parts = {}
+    for role in reversed(ROLES):
+        owners = [(owner, part) for owner in _ours(trainer) for part in owner.parts if part.role == role]
+        if len(owners) > 1:
+            names = " and ".join(type(owner).__name__ for owner, _ in owners)
+            raise ConfigurationError(f"{names} both {ROLES[role]}. Keep one of them.")
+        if owners:
+            parts[role] = owners[0][1]
+    return dict(reversed(parts.items()))

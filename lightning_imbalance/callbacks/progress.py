@@ -1,0 +1,51 @@
+"""Where a planned run stands, and whether it may be taken up again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_imbalance.bridge.plan import Sharding
+from lightning_imbalance.errors import DataError
+
+
+@dataclass
+class Progress:
+    """The coordinator's saved state, in plain values.
+
+    Attributes:
+        seeds: One for each rank, drawn from its own generator. Rank 0's seeds the plan.
+        epoch: The epochs closed so far.
+        round_start: The value of ``epoch`` when the active-learning round began.
+        epochs_before: The epochs that the Trainer ran before the plan began.
+        batches: The batches done in the open epoch.
+        weighted_batches: The batches of this round that were not plainly shuffled.
+        labels_digest: Identifies the training rows and their labels.
+        content_digest: Identifies a few of the items, if they are not random.
+        layout: The batch size and the number of ranks.
+        origin: Where the module's logits were found.
+        sightings: The open epoch's predictions.
+    """
+
+    seeds: list[int] = field(default_factory=list)
+    epoch: int = 0
+    round_start: int = 0
+    epochs_before: int = 0
+    batches: int = 0
+    weighted_batches: int = 0
+    labels_digest: str | None = None
+    content_digest: str | None = None
+    layout: list[int] = field(default_factory=list)
+    origin: dict[str, Any] | None = None
+    sightings: dict[str, Any] | None = None
+
+    def has_other_data(self, labels_digest: str, content_digest: str | None) -> bool:
+        """Tell whether the run so far was on different data."""
+        contents = {self.content_digest, content_digest} - {None}
+        return self.labels_digest not in (None, labels_digest) or len(contents) > 1
+
+    def check_layout(self, sharding: Sharding) -> None:
+        """Refuse to go on in mid-epoch with batches that are cut differently."""
+        if self.batches and self.layout != [sharding.batch_size, sharding.world_size]:
+            raise DataError(
+                f"The checkpoint was saved in mid-epoch with batch size {self.layout[0]} on {self.layout[1]} "
+                "device(s). Resume with the same, or from a checkpoint saved at an epoch's end."
+            )

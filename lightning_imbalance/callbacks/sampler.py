@@ -1,0 +1,58 @@
+"""The base of every callback that sets sampling weights."""
+
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_imbalance.callbacks.coordinator import Coordinator
+from lightning_imbalance.callbacks.part import Part
+from lightning_imbalance.errors import ConfigurationError
+from lightning_imbalance.functional.sampling import gini
+
+
+class Sampler(Part):
+    """Writes the plan's probabilities. A new sampling rule subclasses this and implements :meth:`probabilities`.
+
+    Logs ``sampling/gini``, and each class's draws as ``draws/<class>``.
+
+    Attributes:
+        rebalances: Whether the rule favours rare classes, and so must not meet a loss that does too.
+        allow_weighted_loss: Whether the user has asked for both.
+    """
+
+    role = "sampler"
+    rebalances = False
+    allow_weighted_loss = False
+
+    def probabilities(self, run: Coordinator) -> Tensor | None:
+        """Give the next epoch's probability for each of ``run.plan.examples``, or ``None`` to shuffle."""
+        raise NotImplementedError
+
+    @override
+    def on_start(self, run: Coordinator) -> None:
+        if not self.rebalances or self.allow_weighted_loss:
+            return
+        for name, module in run.trainer.lightning_module.named_modules():
+            if _has_class_weights(module):
+                raise ConfigurationError(
+                    f"The loss {name!r} ({type(module).__name__}) has class weights, and sampling would favour rare "
+                    "classes a second time, which can ruin accuracy. Remove the weights, or pass "
+                    "`allow_weighted_loss=True` to have both."
+                )
+
+    @override
+    def close_epoch(self, run: Coordinator) -> dict[str, float]:
+        draws = run.plan.draws_per_class(run.progress.batches).tolist()
+        logged = {f"draws/{name}": count for name, count in zip(run.class_names, draws, strict=False)}
+        return {"sampling/gini": gini(run.plan.examples.class_counts), **logged}
+
+
+def _has_class_weights(module: nn.Module) -> bool:
+    if not any(kind.__name__.endswith("Loss") for kind in type(module).__mro__):
+        return False
+    for name in ("weight", "weights", "class_weight", "class_weights", "alpha", "pos_weight"):
+        weights = getattr(module, name, None)
+        if isinstance(weights, Tensor) and not isinstance(weights, nn.Parameter):
+            neutral = 1 if name == "pos_weight" else weights.max()
+            if (weights != neutral).any():
+                return True
+    return False

@@ -1,0 +1,111 @@
+"""The LightningCLI that all subcommands build on."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from typing_extensions import override
+
+from lightning_imbalance.cli.hardware import has_native_bfloat16, keep_freed_memory
+from lightning_imbalance.errors import ConfigurationError, ImbalanceError
+
+
+class RecipeCLI(LightningCLI):
+    """Parses one subcommand's arguments and builds the model, the data and the Trainer. The caller runs them."""
+
+    def __init__(self, command: str, description: str | None, args: list[str]) -> None:
+        _quieten()
+        keep_freed_memory()
+        super().__init__(
+            args=args,
+            run=False,
+            save_config_callback=None,
+            seed_everything_default=40,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_kwargs={
+                "prog": f"lightning-imbalance {command}",
+                "description": description,
+                "exit_on_error": False,
+            },
+        )
+
+    @override
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(self.trainer_class, "trainer")
+        parser.add_lightning_class_args(self._model_class, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(self._datamodule_class, "data", subclass_mode=True, required=False)
+
+    @override
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume from, or to use.")
+        parser.add_argument(
+            "--monitor", type=str, default="val/macro_f1", help="The validation score that picks the best checkpoint."
+        )
+        parser.add_argument(
+            "--patience", type=int | None, help="Stop after this many validations without a better score."
+        )
+        parser.link_arguments("data.class_names", "model.init_args.class_names", apply_on="instantiate")
+        parser.set_defaults({"trainer.default_root_dir": "runs", "trainer.log_every_n_steps": 10})
+
+    @override
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+
+    def build(self, config: Any) -> Any:
+        """Instantiate a config, letting our own errors out of the one that the parser wraps them in."""
+        try:
+            return self.parser.instantiate_classes(config)
+        except (TypeError, ValueError) as error:
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, ImbalanceError):
+                cause = cause.__cause__ or cause.__context__
+            raise cause or error from None
+
+    def make_trainer(self, **overrides: Any) -> None:
+        """Build the Trainer, in bfloat16 where the hardware has it natively and no precision was chosen."""
+        settings = self.config_init["trainer"]
+        if settings["precision"] is None and has_native_bfloat16(settings["accelerator"]):
+            overrides["precision"] = "bf16-mixed"
+        try:
+            self.trainer = self.instantiate_trainer(**overrides)
+        except Exception as error:  # Lightning refuses a bad setting with any of several types
+            raise ConfigurationError(f"The Trainer's settings do not work: {error}") from error
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Open a checkpoint without running any code from it, and without reading its tensors yet."""
+    if not Path(path).is_file():
+        raise ConfigurationError(f"The checkpoint {path} is not a file. A run's folder holds best.ckpt and last.ckpt.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # a damaged file fails in many ways
+        reason = str(error).splitlines()[0] if str(error) else type(error).__name__
+        raise ConfigurationError(f"{path} is not a checkpoint that can be loaded safely: {reason}") from None
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise ConfigurationError(f"{path} is not a Lightning checkpoint.")
+    return checkpoint
+
+
+def _quieten() -> None:
+    """Drop advice that does not apply to the recipes."""
+    for advice in (
+        ".*does not have many workers",
+        ".*is smaller than the logging interval",
+        ".*exists and is not empty",
+        "You have overridden `on_before_batch_transfer`",
+        ".*Be aware that when using `ckpt_path`",
+        r".*Using `DistributedSampler` with the dataloaders\. During",
+        r".*isinstance\(treespec, LeafSpec\)",
+    ):
+        warnings.filterwarnings("ignore", advice)
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning")
+    for name in ("lightning.fabric.utilities.rank_zero", "lightning.pytorch.utilities.rank_zero"):
+        logging.getLogger(name).addFilter(_is_no_advertisement)
+
+
+def _is_no_advertisement(record: logging.LogRecord) -> bool:
+    return "Tip:" not in record.getMessage()

@@ -1,0 +1,192 @@
+"""What the DataModules of the three tasks share."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import DataLoader, Dataset
+from typing_extensions import override
+
+from lightning_imbalance.data.files import SPLITS, local_path, split_files
+from lightning_imbalance.data.splits import Overlap, Splitter
+from lightning_imbalance.errors import ConfigurationError, DataError, some_of
+
+
+class SplitDataModule(LightningDataModule):
+    """Reads rows, splits them, and serves each split.
+
+    Args:
+        path: One file, or a folder whose files have ``train``, ``val`` (or ``dev``) and ``test`` in their names.
+            It may be a URL. For ``predict``, the unlabelled input.
+        val_path: The validation file, if it is separate.
+        test_path: The test file, if it is separate.
+        remote_files: The files to fetch, if ``path`` is the URL of a folder.
+        test_fraction: The share of the rows to test on, if no test split is given.
+        val_fraction: The share of the remaining rows to validate on, if no validation split is given.
+        split_seed: Seeds the split. It is apart from the training seed, so that runs can share a split.
+        resplit: Pool the given splits and split them anew.
+        overlap: What to do with a row whose text or group is also in a later given split.
+        encoding: That of text files.
+        batch_size: Examples in a training batch, on each device. Evaluation takes twice as many.
+        num_workers: Processes that load batches.
+
+    Attributes:
+        notes: What anyone who reads scores on this data should know.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        val_path: str | Path | None = None,
+        test_path: str | Path | None = None,
+        remote_files: list[str] | None = None,
+        test_fraction: float = 0.2,
+        val_fraction: float = 0.1,
+        split_seed: int = 0,
+        resplit: bool = False,
+        overlap: Overlap = "drop",
+        encoding: str = "utf-8",
+        batch_size: int = 32,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        if batch_size < 1:
+            raise ConfigurationError(f"`batch_size` must be 1 or more, not {batch_size}.")
+        self.save_hyperparameters(logger=False)
+        for name, value in self.hparams.items():
+            # A checkpoint must hold no Path, and should find its data from any working folder.
+            if name.endswith("path") and value is not None and "://" not in str(value):
+                self.hparams[name] = str(Path(value).expanduser().absolute())
+        self.path = path
+        self.given_paths = {"val": val_path, "test": test_path}
+        self.remote_files = remote_files or []
+        self.splitter = Splitter(val_fraction, test_fraction, split_seed, resplit, overlap)
+        self.encoding = encoding
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.notes: list[str] = []
+        self._datasets: dict[str, Dataset] = {}
+        self._served_module: Any = None
+
+    # What a task supplies
+
+    def read_rows(self) -> pd.DataFrame:
+        """Read all rows, with the columns that :meth:`Splitter.split` needs."""
+        raise NotImplementedError
+
+    def read_inputs(self) -> pd.DataFrame:
+        """Read the unlabelled rows at ``path``."""
+        raise NotImplementedError
+
+    def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
+        """Prepare one split's rows, or those of :meth:`read_inputs` for the split "predict"."""
+        raise NotImplementedError
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names of the labels, in the order of their ids. Asking reads the data."""
+        raise NotImplementedError
+
+    # What they share
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """Every row that is used, with its ``split``."""
+        rows = self.splitter.split(self.read_rows())
+        sizes = rows["split"].value_counts()
+        rank_zero_info("Examples: " + ", ".join(f"{sizes.get(split, 0):,} {split}" for split in SPLITS) + ".")
+        if unseen := sorted(self.labels_in(rows) - self.labels_in(rows[rows["split"] == "train"])):
+            rank_zero_info(f"Only in validation or test, so they cannot be learnt: the class(es) {some_of(unseen)}.")
+        return rows
+
+    @cached_property
+    def inputs(self) -> pd.DataFrame:
+        """The rows to predict, in the order of the input."""
+        return self.read_inputs()
+
+    @property
+    def served_class_names(self) -> list[str]:
+        """The model's classes if it has names for them, so that an id always means what it did in training."""
+        return getattr(self.module, "class_names", None) or self.class_names
+
+    @property
+    def module(self) -> Any:
+        """The module that this data is being served to, if any."""
+        return None if self.trainer is None else self.trainer.lightning_module
+
+    def has_split(self, split: str) -> bool:
+        """Tell whether a split has any rows."""
+        return bool((self.rows["split"] == split).any())
+
+    def note(self, text: str) -> None:
+        """Print a note, and keep it for the results."""
+        rank_zero_info(text)
+        self.notes.append(text)
+
+    def labels_in(self, rows: pd.DataFrame) -> set[str]:
+        """List the classes that occur in ``rows``."""
+        return set(rows["label"].unique())
+
+    def source(self) -> Path:
+        """Give ``path``, downloaded if need be."""
+        if self.path is None:
+            raise ConfigurationError("No data was given. Pass --data.path with a file or folder.")
+        return local_path(self.path, self.remote_files)
+
+    def read_splits(self, read: Callable[[Path], pd.DataFrame], found: dict[str, Path] | None = None) -> pd.DataFrame:
+        """Read each split's file, and mark its rows unless the file has done so itself."""
+        parts = []
+        for split, path in (found or split_files(self.source())).items():
+            rows = read(path)
+            parts.append(rows if split == "train" and (rows["split"] != "").all() else rows.assign(split=split))
+        return self.with_given_splits(pd.concat(parts), read)
+
+    def with_given_splits(self, rows: pd.DataFrame, read: Callable[[Path], pd.DataFrame]) -> pd.DataFrame:
+        """Put the rows of ``val_path`` and ``test_path`` in place of any others of those splits."""
+        given = {split: path for split, path in self.given_paths.items() if path is not None}
+        parts = [read(local_path(path)).assign(split=split) for split, path in given.items()]
+        return pd.concat([rows[~rows["split"].isin(list(given))], *parts], ignore_index=True)
+
+    def dataset(self, split: str) -> Dataset:
+        """Give a split's data set, made on first use."""
+        if self._served_module is not self.module:  # another model may have another tokenizer or image size
+            self._datasets, self._served_module = {}, self.module
+        if split not in self._datasets:
+            rows = self.inputs if split == "predict" else self.rows[self.rows["split"] == split]
+            if rows.empty:
+                raise DataError(f"There are no {split} examples. Give more data, or a {split} file or fraction.")
+            self._datasets[split] = self.make_dataset(rows, split)
+        return self._datasets[split]
+
+    def loader(self, split: str) -> DataLoader:
+        """Make a split's loader."""
+        dataset = self.dataset(split)
+        return DataLoader(
+            dataset,
+            self.batch_size if split == "train" else 2 * self.batch_size,
+            shuffle=split == "train",
+            collate_fn=getattr(dataset, "collate", None),
+            num_workers=self.num_workers,
+            persistent_workers=self.num_workers > 0 and split in ("train", "val"),
+            pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
+        )
+
+    @override
+    def train_dataloader(self) -> DataLoader:
+        return self.loader("train")
+
+    @override
+    def val_dataloader(self) -> DataLoader:
+        return self.loader("val")
+
+    @override
+    def test_dataloader(self) -> DataLoader:
+        return self.loader("test")
+
+    @override
+    def predict_dataloader(self) -> DataLoader:
+        return self.loader("predict")

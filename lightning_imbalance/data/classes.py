@@ -1,0 +1,81 @@
+"""From labels as people write them to class names and ids."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_imbalance.errors import DataError, some_of
+
+SimilarLabels = Literal["refuse", "merge", "keep"]
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
+
+
+def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
+    """Trim labels, and settle those that differ only in case or in how a number is written."""
+    counts = labels.value_counts()
+    renamed = {label: " ".join(label.split()) for label in counts.index}
+    if spaced := [label for label, trimmed in renamed.items() if label != trimmed]:
+        rank_zero_info(f"Removed stray spaces from the labels {some_of(spaced)}.")
+    spellings = defaultdict(list)  # the commonest first
+    for label in dict.fromkeys(renamed.values()):
+        spellings[_spelling_key(label)].append(label)
+    if (alike := [group for group in spellings.values() if len(group) > 1]) and similar == "refuse":
+        raise DataError(
+            f"Some labels differ only in case or in how a number is written: {some_of(alike)}. "
+            "Pass --data.similar_labels merge if they mean the same class, or keep if they do not."
+        )
+    if alike and similar == "merge":
+        rank_zero_info(f"Merged the labels {some_of(alike)}, each under its first spelling.")
+        renamed = {label: spellings[_spelling_key(trimmed)][0] for label, trimmed in renamed.items()}
+    return labels.map(renamed)
+
+
+def _spelling_key(label: str) -> str | float:
+    return float(label) if _NUMBER.fullmatch(label) and len(label) < 16 else label.casefold()
+
+
+def thresholded(labels: pd.Series, threshold: float) -> pd.Series:
+    """Turn ratings into two classes."""
+    ratings = pd.to_numeric(labels, errors="coerce")
+    if ratings.isna().any():
+        raise DataError(f"`label_threshold` needs numbers, but the labels include {some_of(labels[ratings.isna()])}.")
+    return pd.Series(np.where(ratings >= threshold, f"{threshold:g} or more", f"below {threshold:g}"), labels.index)
+
+
+def ordered_names(labels: Iterable[str]) -> list[str]:
+    """Order class names: by value if all are numbers, otherwise alphabetically.
+
+    Example:
+        >>> ordered_names(["10", "9", "10"]), ordered_names(["b", "10", "9"])
+        (['9', '10'], ['10', '9', 'b'])
+    """
+    names = sorted(set(labels))
+    return sorted(names, key=float) if all(map(_NUMBER.fullmatch, names)) else names
+
+
+def check_classes(labels: pd.Series) -> None:
+    """Refuse labels that cannot be classes."""
+    distinct = labels.unique()
+    if len(distinct) < 2:
+        raise DataError(f"Every row has the label {some_of(distinct)}. Classification needs two classes or more.")
+    if len(distinct) > max(0.5 * len(labels), 9):
+        raise DataError(
+            f"The {len(labels)} rows have {len(distinct)} different labels ({some_of(distinct, 3)}), which looks "
+            "like ids or free text. Name the label column with --data.label_column."
+        )
+
+
+def class_ids(labels: pd.Series, names: list[str]) -> np.ndarray:
+    """Number labels by their place in ``names``."""
+    ids = pd.Index(names).get_indexer(labels)
+    if (ids < 0).any():
+        raise DataError(
+            f"The data has labels that the model does not know: {some_of(labels[ids < 0].unique())}. "
+            f"Its classes are {some_of(names)}."
+        )
+    return ids.astype(np.int64)

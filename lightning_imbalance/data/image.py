@@ -1,0 +1,220 @@
+"""Images with one class each."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+from tqdm.auto import tqdm
+from typing_extensions import override
+
+from lightning_imbalance.data import image_arrays
+from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.data.classes import SimilarLabels, check_classes, class_ids, ordered_names, tidy_labels
+from lightning_imbalance.data.columns import Columns
+from lightning_imbalance.data.files import local_path
+from lightning_imbalance.data.hub import hub_images, hub_splits
+from lightning_imbalance.data.image_files import (
+    SUFFIXES,
+    check_image,
+    decode_image,
+    images_under,
+    read_class_folders,
+    split_folders,
+)
+from lightning_imbalance.data.splits import long_tailed
+from lightning_imbalance.data.tables import read_table
+from lightning_imbalance.errors import ConfigurationError, DataError, some_of
+
+
+class ImageDataModule(SplitDataModule):
+    """Images from class folders, a table of paths, an npz file, or a data set by name.
+
+    Batches are dicts of uint8 ``images``, shaped ``(batch, channels, height, width)``, and ``labels``.
+
+    Args:
+        path: A folder of class folders, which may lie in ``train``, ``val`` and ``test`` folders; a table of paths
+            and labels; or an npz file in MedMNIST's layout. See :class:`SplitDataModule` for splits and batches.
+        dataset: "digits", a MedMNIST set such as "dermamnist", or a Hugging Face data set such as "uoft-cs/cifar10".
+            With ``path`` too, the images come from there, and a MedMNIST set gives only its class names.
+        medmnist_size: 28, 64, 128 or 224.
+        dataset_splits: Maps ``train``, ``val`` and ``test`` to a Hugging Face data set's own splits.
+        path_column: By default, found by its name or content. Paths are relative to the table.
+        label_column: Likewise.
+        group_column: Images that share a value here, such as a patient's id, stay in one split.
+        groups_path: For an npz file: a table with ``split``, ``index`` and the group column.
+        header: Whether the table has a header, if that cannot be told.
+        similar_labels: What to do with labels such as "Cat" and "cat", or "01" and "1".
+        imbalance_factor: Cut the training classes to a long tail, the first this many times as large as the last.
+        image_size: The side to which files are decoded. By default, the module's ``image_size``.
+        cache_gigabytes: A split whose decoded files need more than this is read from disk batch by batch.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        dataset: str | None = None,
+        medmnist_size: int = 28,
+        dataset_splits: dict[str, str] | None = None,
+        path_column: str | None = None,
+        label_column: str | None = None,
+        group_column: str | None = None,
+        groups_path: str | Path | None = None,
+        header: bool | None = None,
+        similar_labels: SimilarLabels = "refuse",
+        imbalance_factor: float | None = None,
+        image_size: int | None = None,
+        cache_gigabytes: float = 2.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(path, **kwargs)
+        self.dataset_name = dataset
+        self.medmnist_size = medmnist_size
+        self.hub_splits = dataset_splits
+        self.columns = Columns("path", path_column, label_column, group_column)
+        self.groups_path = groups_path
+        self.header = header
+        self.similar_labels = similar_labels
+        self.imbalance_factor = imbalance_factor
+        self.image_size = image_size
+        self.cache_gigabytes = cache_gigabytes
+        self._known_names: list[str] = []
+
+    @cached_property
+    def class_names(self) -> list[str]:  # type: ignore[override]
+        """The names of the classes, in the order of their ids. Asking reads the data."""
+        return self._in_order(self.rows["label"])
+
+    @override
+    def read_rows(self) -> pd.DataFrame:
+        rows = self._read_source()
+        rows["content"] = rows["input"] if "image" not in rows else ""  # a table may list a file twice
+        if self.columns.group and (rows["group"] == "").all():
+            raise DataError(
+                f"There is no column {self.columns.group!r} to take groups from. Give a table of paths, labels and "
+                "groups, or for an npz file --data.groups_path."
+            )
+        rows["label"] = tidy_labels(rows["label"], self.similar_labels)
+        check_classes(rows["label"])
+        if self.imbalance_factor is None:
+            return rows
+        return long_tailed(rows, self._in_order(rows["label"]), self.imbalance_factor, self.splitter)
+
+    @override
+    def read_inputs(self) -> pd.DataFrame:
+        source = self.source()
+        if source.suffix.lower() == ".npz":
+            return _array_rows(image_arrays.read_npz(source))
+        if source.is_dir() or source.suffix.lower() in SUFFIXES:
+            return pd.DataFrame({"input": list(map(str, images_under(source) if source.is_dir() else [source]))})
+        names = self.columns.inputs(read_table(source, self.columns.header_names, self.encoding, self.header))
+        return _existing_files(names, source).to_frame("input")
+
+    @override
+    def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
+        labels = None if split == "predict" else torch.from_numpy(class_ids(rows["label"], self.served_class_names))
+        classes = [] if labels is None else self.served_class_names
+        sources = (rows["image"].fillna(rows["input"]) if "image" in rows else rows["input"]).tolist()
+        if isinstance(sources[0], np.ndarray):
+            return Images(sources, labels, classes)
+        if (size := self.image_size or getattr(self.module, "image_size", None)) is None:
+            raise ConfigurationError("The module has no `image_size` attribute. Give the DataModule `image_size=`.")
+        cached = 3 * size**2 * len(sources) <= self.cache_gigabytes * 2**30
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Pillow releases the GIL
+            results = pool.map((lambda source: decode_image(source, size)) if cached else check_image, sources)
+            decoded = list(tqdm(results, f"Reading the {split} images", len(sources), leave=False, delay=2))
+        return Images(decoded if cached else sources, labels, classes, size)
+
+    def examples_of_each_class(self, split: str, limit: int = 16) -> tuple[Tensor, list[int]]:
+        """Give the first image of each of a split's classes, with its label."""
+        dataset: Any = self.dataset(split)
+        labels, firsts = np.unique(dataset.labels.numpy(), return_index=True)
+        return torch.stack([dataset[int(index)]["images"] for index in firsts[:limit]]), labels[:limit].tolist()
+
+    def _read_source(self) -> pd.DataFrame:
+        name = self.dataset_name
+        if self.path is None and name is not None and not image_arrays.is_medmnist(name):
+            rows = _array_rows(image_arrays.digits()) if name == "digits" else self._read_hub(name)
+            return self.with_given_splits(rows, self._read)
+        source = image_arrays.medmnist_file(name, self.medmnist_size) if self.path is None and name else self.source()
+        if "dermamnist" in f"{name} {source.name}".lower() and not (self.splitter.resplit or self.columns.group):
+            self.note(image_arrays.DERMAMNIST_LEAK)
+        return self.read_splits(self._read, split_folders(source) if source.is_dir() else {"train": source})
+
+    def _read_hub(self, name: str) -> pd.DataFrame:
+        parts = []
+        for split, part in hub_splits(name, self.hub_splits, "vision"):
+            rows, self._known_names = hub_images(part, self.columns, f"{name}[{split}]")
+            parts.append(rows.assign(split=split))
+        return pd.concat(parts)
+
+    def _read(self, path: Path) -> pd.DataFrame:
+        if path.is_dir():
+            return read_class_folders(path)
+        if path.suffix.lower() == ".npz":
+            return self._read_npz(path)
+        table = read_table(path, self.columns.header_names, self.encoding, self.header)
+        rows = self.columns.labelled_rows(table, self.header)
+        return rows.assign(input=_existing_files(rows["input"], path))
+
+    def _read_npz(self, path: Path) -> pd.DataFrame:
+        rows = _array_rows(image_arrays.read_npz(path))
+        if self.dataset_name and image_arrays.is_medmnist(self.dataset_name):
+            names = image_arrays.medmnist_info(self.dataset_name)["label"]
+            if strangers := sorted(set(rows["label"]) - set(names)):
+                raise DataError(f"{path} has labels that {self.dataset_name} does not: {some_of(strangers)}.")
+            self._known_names = list(names.values())
+            rows["label"] = rows["label"].map(names)
+        if self.groups_path is not None:
+            if self.columns.group is None:
+                raise ConfigurationError("`groups_path` needs `group_column`, the name of its column of groups.")
+            groups = local_path(self.groups_path)
+            rows["group"] = image_arrays.groups_of_arrays(rows, groups, self.columns.group, self.encoding)
+        return rows
+
+    def _in_order(self, labels: pd.Series) -> list[str]:
+        present = set(labels.unique())
+        return [name for name in self._known_names if name in present] + ordered_names(present - {*self._known_names})
+
+
+class Images(Dataset):
+    """One split's images: arrays, or files that are decoded when asked for."""
+
+    def __init__(self, sources: list[Any], labels: Tensor | None, classes: list[str], size: int = 0) -> None:
+        self.labels = labels
+        self.classes = classes
+        self._sources = sources
+        self._size = size
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        source = self._sources[index]
+        pixels = source if isinstance(source, np.ndarray) else decode_image(source, self._size)
+        extra = {"index": index} if self.labels is None else {"labels": self.labels[index]}
+        return {"images": torch.from_numpy(pixels).permute(2, 0, 1), **extra}
+
+
+def _array_rows(arrays: image_arrays.Arrays) -> pd.DataFrame:
+    rows = [
+        (f"{split}[{index}]", image, label, split, "")
+        for split, (images, labels) in arrays.items()
+        for index, (image, label) in enumerate(zip(images, labels.astype(str).tolist(), strict=True))
+    ]
+    return pd.DataFrame(rows, columns=["input", "image", "label", "split", "group"])
+
+
+def _existing_files(names: pd.Series, table: Path) -> pd.Series:
+    paths = names.map(lambda name: str(table.parent / name.strip().replace("\\", "/")))
+    if len(missing := paths[~paths.map(lambda path: Path(path).is_file())]):
+        raise DataError(
+            f"{table}, line {missing.index[0]}: there is no file {missing.iloc[0]} ({len(missing)} are missing). "
+            "Paths are relative to the table."
+        )
+    return paths

@@ -1,0 +1,94 @@
+"""Image files: finding them in class folders, and decoding them."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from lightning.pytorch.utilities import rank_zero_info
+from PIL import Image, ImageOps
+
+from lightning_imbalance.data.files import exact_split, visible_entries
+from lightning_imbalance.errors import DataError, some_of
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # none of which runs another program
+_UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+
+
+def images_under(folder: Path) -> list[Path]:
+    """List the images in a folder and its subfolders, and say which other files there are."""
+    images, others, pending = [], [], [folder]
+    while pending:
+        for entry in visible_entries(pending.pop()):
+            (images if entry.suffix.lower() in SUFFIXES else pending if entry.is_dir() else others).append(entry)
+    if others:
+        rank_zero_info(
+            f"{folder}: skipped {len(others)} file(s) that are not images: {some_of(f.name for f in others)}."
+        )
+    if not images:
+        raise DataError(f"The folder {folder} holds no images. Add some, or remove it.")
+    return sorted(images)
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """Find the folder of each split. A folder of class folders counts as the training one."""
+    folders = [entry for entry in visible_entries(root) if entry.is_dir()]
+    named = {split: folder for folder in folders if (split := exact_split(folder.name))}
+    # A class may be called "train" too, but then it holds no class folders.
+    if "train" not in named or not any(entry.is_dir() for entry in visible_entries(named["train"])):
+        return {"train": root}
+    if others := [folder.name for folder in folders if folder not in named.values()]:
+        rank_zero_info(f"{root}: skipped {some_of(others)}, beside the split folders.")
+    return named
+
+
+def read_class_folders(root: Path) -> pd.DataFrame:
+    """List every image with the name of its class folder."""
+    entries = visible_entries(root)
+    if loose := [entry.name for entry in entries if entry.suffix.lower() in SUFFIXES and entry.is_file()]:
+        raise DataError(f"{root} has images that are in no class folder: {some_of(loose)}. Move each into its class.")
+    rows = [(str(image), folder.name) for folder in entries if folder.is_dir() for image in images_under(folder)]
+    if not rows:
+        raise DataError(f"{root} has no class folders. Put each class's images in a folder named after it.")
+    return pd.DataFrame(rows, columns=["input", "label"]).assign(group="", split="")
+
+
+def check_image(source: str | bytes) -> None:
+    """Refuse a file whose header is not an image's, without decoding it."""
+    try:
+        _open(source).close()
+    except _UNREADABLE as error:
+        raise _unreadable(source, error) from None
+
+
+def decode_image(source: str | bytes, size: int) -> np.ndarray:
+    """Give an image upright, as ``(size, size, 3)`` uint8."""
+    try:
+        with _open(source) as image:
+            image.draft("RGB", (2 * size, 2 * size))  # a JPEG can skip most of the work
+            upright = ImageOps.exif_transpose(image)
+        return np.array(_as_rgb(upright).resize((size, size), Image.Resampling.BILINEAR))
+    except _UNREADABLE as error:
+        raise _unreadable(source, error) from None
+
+
+def _open(source: str | bytes) -> Image.Image:
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # the error at twice the size stays
+    return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers, whose range is unknown")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _unreadable(source: str | bytes, error: Exception) -> DataError:
+    name = "An image of the data set" if isinstance(source, bytes) else source
+    return DataError(f"{name} cannot be read as an image: {error}")

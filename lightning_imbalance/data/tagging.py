@@ -1,0 +1,131 @@
+"""Sentences with one tag a word."""
+
+from collections import Counter
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch.utils.data import Dataset
+from typing_extensions import override
+
+from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.data.classes import SimilarLabels, class_ids, tidy_labels
+from lightning_imbalance.data.columns import Columns
+from lightning_imbalance.data.conll import read_conll
+from lightning_imbalance.data.sentences import Sentences
+from lightning_imbalance.data.tables import JSON_SUFFIXES
+from lightning_imbalance.data.tagged_json import read_tagged_json
+from lightning_imbalance.data.text import comparable_text, read_texts
+from lightning_imbalance.data.tokens import check_vocabulary, tokenizer_for
+from lightning_imbalance.data.words import WordRule, as_bio, word_offsets
+from lightning_imbalance.errors import ConfigurationError, DataError
+from lightning_imbalance.protocols import UNLABELLED
+
+
+class TaggingDataModule(SplitDataModule):
+    """Tagged sentences from CoNLL columns or JSON Lines. Tags in IOB1, BIOES, BMES or BILOU are read as BIO.
+
+    Splits are stratified by each sentence's rarest span type, and identical sentences stay in one split.
+
+    Args:
+        path: See :class:`SplitDataModule`, which also has the arguments for splits and batches. For ``predict`` it is
+            raw text: a text a line, or a table.
+        tag_column: The column of tags, counted from 0; or for JSON Lines their key. By default, the only one that fits.
+        tag_names: The names of tags that JSON Lines gives as numbers.
+        similar_labels: What to do with span types such as "PER" and "per".
+        text_column: The column of raw text, for ``predict``.
+        tokenizer: The name of a tokenizer. By default, the module's ``tokenizer`` is used.
+        max_unknown: The share of training tokens that may be unknown to the tokenizer.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        tag_column: int | str | None = None,
+        tag_names: list[str] | None = None,
+        similar_labels: SimilarLabels = "refuse",
+        text_column: str | None = None,
+        tokenizer: str | None = None,
+        max_unknown: float = 0.2,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(path, **kwargs)
+        self.tag_column = tag_column
+        self.tag_names = tag_names
+        self.similar_labels = similar_labels
+        self.columns = Columns("text", text_column)
+        self.tokenizer_name = tokenizer
+        self.max_unknown = max_unknown
+
+    @cached_property
+    def class_names(self) -> list[str]:  # type: ignore[override]
+        """The BIO tags, in the order of their ids. Asking reads the data."""
+        return ["O", *(f"{prefix}-{kind}" for kind in sorted(self.labels_in(self.rows)) for prefix in "BI")]
+
+    @cached_property
+    def word_rule(self) -> WordRule:
+        """How raw text must be split to look like this data."""
+        words = list(chain.from_iterable(self.rows["words"]))
+        return "characters" if sum(len(word) == 1 for word in words) >= 0.99 * len(words) else "words"
+
+    @override
+    def labels_in(self, rows: pd.DataFrame) -> set[str]:
+        return set().union(*rows["types"])
+
+    @override
+    def read_rows(self) -> pd.DataFrame:
+        rows = self.read_splits(self._read_file)
+        spans = pd.Series([tag[2:] for tags in rows["tags"] for tag in tags if tag and tag[0] == "B"], dtype="string")
+        if spans.empty:
+            raise DataError(f"{self.path} has no spans: every tag is O.")
+        tidy = tidy_labels(spans, self.similar_labels)
+        renamed = {
+            f"{p}-{old}": f"{p}-{new}" for old, new in {*zip(spans, tidy, strict=True)} if old != new for p in "BI"
+        }
+        if renamed:
+            rows["tags"] = [[renamed.get(tag, tag) for tag in tags] for tags in rows["tags"]]
+        counts = Counter(tidy.tolist())
+        rows["types"] = [{tag[2:] for tag in set(tags) if tag and tag != "O"} for tags in rows["tags"]]
+        rows["label"] = [min(types, key=lambda kind: (counts[kind], kind), default="O") for types in rows["types"]]
+        rows["content"] = comparable_text(rows["words"].map(" ".join))
+        return rows
+
+    @override
+    def read_inputs(self) -> pd.DataFrame:
+        texts = read_texts(self.source(), self.columns, self.encoding, header=None).tolist()
+        offsets = [word_offsets(text, getattr(self.module, "word_rule", "words")) for text in texts]
+        words = [[text[start:end] for start, end in places] for text, places in zip(texts, offsets, strict=True)]
+        return pd.DataFrame({"input": texts, "offsets": offsets, "words": words})
+
+    @override
+    def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
+        if split != "train":  # evaluation goes by length, so that a batch needs little padding
+            rows = rows.sort_values("words", key=lambda words: -words.map(len), kind="stable")
+        tags, names = None, self.served_class_names
+        if split != "predict":
+            flat = pd.Series(list(chain.from_iterable(rows["tags"])), dtype="string")
+            tags = torch.from_numpy(class_ids(flat.fillna("O"), names))
+            tags[torch.tensor(flat.isna().to_numpy())] = UNLABELLED
+        tokenizer = tokenizer_for(self.tokenizer_name, self.module)
+        dataset = Sentences(rows["words"].tolist(), tags, names, tokenizer, rows.index.tolist())
+        sample = "".join(chain.from_iterable(rows["words"][:200]))
+        check_vocabulary(tokenizer, dataset.pieces, sample, self.max_unknown, split)
+        return dataset
+
+    def _read_file(self, path: Path) -> pd.DataFrame:
+        column = self.tag_column
+        if path.suffix.lower() in JSON_SUFFIXES:
+            sentences = read_tagged_json(
+                path, self.encoding, column if isinstance(column, str) else None, self.tag_names
+            )
+        elif isinstance(column, str) and not column.removeprefix("-").isdigit():
+            raise ConfigurationError(f"For {path.name}, `tag_column` is a number counted from 0, not {column!r}.")
+        else:
+            sentences = read_conll(path, self.encoding, None if column is None else int(column))
+        rows = [(words, as_bio(tags), f"{path}:{line}") for line, words, tags in sentences]
+        if not rows:
+            raise DataError(f"{path} holds no sentences.")
+        return pd.DataFrame(rows, columns=["words", "tags", "where"]).assign(split="", group="")

@@ -1,0 +1,191 @@
+"""Texts with one class each."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+from torch.utils.data import Dataset
+from typing_extensions import override
+
+from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.data.classes import (
+    SimilarLabels,
+    check_classes,
+    class_ids,
+    ordered_names,
+    thresholded,
+    tidy_labels,
+)
+from lightning_imbalance.data.columns import Columns
+from lightning_imbalance.data.hub import hub_splits, hub_table
+from lightning_imbalance.data.pan import is_pan_problem, read_pan_problem
+from lightning_imbalance.data.tables import read_table
+from lightning_imbalance.data.tokens import check_vocabulary, encode, padded_tokens, tokenizer_for
+from lightning_imbalance.functional.ragged import starts_of
+
+
+class TextDataModule(SplitDataModule):
+    """Texts and labels from CSV, TSV, JSON Lines, Parquet or xlsx files, or from a Hugging Face data set.
+
+    Batches are dicts of ``input_ids``, ``attention_mask`` and ``labels``. Identical texts stay in one split.
+
+    Args:
+        path: See :class:`SplitDataModule`, which also has the arguments for splits and batches.
+        text_column: By default, found by its name or content. Without a header, columns are "0", "1" and so on.
+        label_column: Likewise.
+        group_column: Rows that share a value here, such as a customer's id, stay in one split.
+        header: Whether the table has a header, if that cannot be told.
+        similar_labels: What to do with labels such as "Spam" and "spam", or "01" and "1".
+        label_threshold: Makes two classes from ratings: below this, and this or more.
+        dataset: The name or folder of a Hugging Face data set. It is used when there is no ``path``.
+        dataset_splits: Maps ``train``, ``val`` and ``test`` to that data set's own splits.
+        tokenizer: The name of a tokenizer. By default, the module's ``tokenizer`` is used.
+        max_unknown: The share of training tokens that may be unknown to the tokenizer.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        text_column: str | None = None,
+        label_column: str | None = None,
+        group_column: str | None = None,
+        header: bool | None = None,
+        similar_labels: SimilarLabels = "refuse",
+        label_threshold: float | None = None,
+        dataset: str | None = None,
+        dataset_splits: dict[str, str] | None = None,
+        tokenizer: str | None = None,
+        max_unknown: float = 0.2,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(path, **kwargs)
+        self.columns = Columns("text", text_column, label_column, group_column)
+        self.header = header
+        self.similar_labels = similar_labels
+        self.label_threshold = label_threshold
+        self.hub_name = dataset
+        self.hub_splits = dataset_splits
+        self.tokenizer_name = tokenizer
+        self.max_unknown = max_unknown
+
+    @cached_property
+    def class_names(self) -> list[str]:  # type: ignore[override]
+        """The names of the classes, in the order of their ids. Asking reads the data."""
+        return ordered_names(self.rows["label"].unique())
+
+    @cached_property
+    def conflicts(self) -> pd.DataFrame:
+        """The rows whose text also stands under another label, with ``text``, ``label`` and ``where``."""
+        return _conflicts(self.rows)[["input", "label", "where"]].rename(columns={"input": "text"})
+
+    @override
+    def read_rows(self) -> pd.DataFrame:
+        rows = self._read_source()
+        if self.label_threshold is None:
+            rows["label"] = tidy_labels(rows["label"], self.similar_labels)
+        else:
+            rows["label"] = thresholded(rows["label"], self.label_threshold)
+        check_classes(rows["label"])
+        rows["content"] = comparable_text(rows["input"])
+        if not (conflicts := _conflicts(rows)).empty:
+            examples = conflicts.groupby("content", sort=False)
+            listed = "".join(
+                f"\n  {same['input'].iloc[0][:60]!r}: {', '.join(same['label'].unique())}"
+                for _, (_, same) in zip(range(3), examples, strict=False)
+            )
+            rank_zero_info(
+                f"{examples.ngroups} text(s) have conflicting labels, in {len(conflicts)} rows. The DataModule's "
+                f"`conflicts`, and conflicts.csv in a run's folder, list them all. For example:{listed}"
+            )
+        return rows
+
+    @override
+    def read_inputs(self) -> pd.DataFrame:
+        return read_texts(self.source(), self.columns, self.encoding, self.header).to_frame("input")
+
+    @override
+    def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
+        tokenizer = tokenizer_for(self.tokenizer_name, self.module)
+        texts = rows["input"].tolist()
+        ids, lengths = encode(tokenizer, texts, truncation=True)
+        check_vocabulary(tokenizer, ids, "".join(texts[:200]), self.max_unknown, split)
+        _report_cut_texts(tokenizer, texts, lengths, split)
+        labels = None if split == "predict" else torch.from_numpy(class_ids(rows["label"], self.served_class_names))
+        # Evaluation goes by length, so that a batch needs little padding.
+        order = torch.arange(len(texts)) if split == "train" else lengths.argsort(descending=True, stable=True)
+        classes = [] if labels is None else self.served_class_names
+        return TokenisedTexts(ids, lengths, labels, order, classes, tokenizer.pad_token_id or 0)
+
+    def _read_source(self) -> pd.DataFrame:
+        if self.path is None and self.hub_name is not None:
+            parts = [
+                self.columns.labelled_rows(hub_table(part, f"{self.hub_name}[{split}]"), True).assign(split=split)
+                for split, part in hub_splits(self.hub_name, self.hub_splits, "text")
+            ]
+            return self.with_given_splits(pd.concat(parts), self._read_file)
+        if is_pan_problem(source := self.source()):
+            return self.with_given_splits(read_pan_problem(source, self.encoding), self._read_file)
+        return self.read_splits(self._read_file)
+
+    def _read_file(self, path: Path) -> pd.DataFrame:
+        table = read_table(path, self.columns.header_names, self.encoding, self.header)
+        return self.columns.labelled_rows(table, self.header)
+
+
+class TokenisedTexts(Dataset):
+    """One split's token ids. An item without a label has instead its ``index`` in the input."""
+
+    def __init__(
+        self, ids: Tensor, lengths: Tensor, labels: Tensor | None, order: Tensor, classes: list[str], pad_id: int
+    ) -> None:
+        self.classes = classes
+        self.labels = None if labels is None else labels[order]
+        self.token_counts = lengths[order]
+        self._ids = ids
+        self._bounds = np.stack([starts_of(lengths)[order], lengths.cumsum(0)[order]], axis=1)
+        self._order = order
+        self._pad_id = pad_id
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        start, end = self._bounds[index]
+        extra = {"index": self._order[index]} if self.labels is None else {"labels": self.labels[index]}
+        return {"input_ids": self._ids[start:end], **extra}
+
+    def collate(self, items: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Pad items into a batch."""
+        extra = "index" if self.labels is None else "labels"
+        tokens = padded_tokens([item["input_ids"] for item in items], self._pad_id)
+        return {**tokens, extra: torch.stack([item[extra] for item in items])}
+
+
+def read_texts(path: Path, columns: Columns, encoding: str, header: bool | None) -> pd.Series:
+    """Read unlabelled texts from a table, or from a file with one on each line."""
+    delimiters = "\t;,|" if path.suffix.lower() == ".csv" else "\t"  # elsewhere a comma is part of the text
+    return columns.inputs(read_table(path, columns.header_names, encoding, header, delimiters))
+
+
+def comparable_text(texts: pd.Series) -> pd.Series:
+    """Reduce texts to what counts when looking for duplicates: neither case nor spacing does."""
+    return pd.Series([" ".join(text.casefold().split()) for text in texts.tolist()], texts.index)
+
+
+def _conflicts(rows: pd.DataFrame) -> pd.DataFrame:
+    repeated = rows[rows["content"].duplicated(keep=False)]
+    conflicting = repeated[repeated.groupby("content")["label"].transform("nunique") > 1]
+    return conflicting.sort_values("content", kind="stable")
+
+
+def _report_cut_texts(tokenizer: Any, texts: list[str], lengths: Tensor, split: str) -> None:
+    limit = tokenizer.model_max_length
+    if full := [texts[index] for index in np.flatnonzero(lengths.numpy() >= limit)]:
+        _, longer = encode(tokenizer, full, truncation=True, max_length=limit + 1)
+        if cut := int((longer > limit).sum()):
+            rank_zero_info(f"Cut {cut:,} of {len(texts):,} {split} texts at {limit} tokens (--model.max_length).")

@@ -1,0 +1,64 @@
+"""Tokenised texts, stored end to end and padded only when batched."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import regex
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lightning_imbalance.errors import ConfigurationError, DataError
+from lightning_imbalance.extras import require
+from lightning_imbalance.functional.ragged import length_mask
+
+_CHUNK = 10_000  # texts at a time, because the tokenizer's own objects are large
+
+
+def tokenizer_for(name: str | None, module: Any) -> Any:
+    """Load the named tokenizer, or take the module's."""
+    if name is not None:
+        return require("transformers", "text").AutoTokenizer.from_pretrained(name)
+    if getattr(module, "tokenizer", None) is None:
+        raise ConfigurationError("The module has no `tokenizer` attribute. Give the DataModule `tokenizer=<name>`.")
+    return module.tokenizer
+
+
+def encode(tokenizer: Any, texts: Sequence[str], **options: Any) -> tuple[Tensor, Tensor]:
+    """Tokenise texts, giving all ids end to end and the length of each text."""
+    ids, lengths = [], []
+    for start in range(0, len(texts), _CHUNK):
+        chunk = list(texts[start : start + _CHUNK])
+        encoded = tokenizer(chunk, return_attention_mask=False, return_token_type_ids=False, verbose=False, **options)
+        ids.append(np.fromiter(chain.from_iterable(encoded["input_ids"]), np.int32))
+        lengths += map(len, encoded["input_ids"])
+    return torch.from_numpy(np.concatenate(ids)), torch.tensor(lengths)
+
+
+def padded_tokens(sequences: list[Tensor], pad_id: int) -> dict[str, Tensor]:
+    """Pad on the right, into the inputs of a Hugging Face encoder."""
+    lengths = torch.tensor([len(sequence) for sequence in sequences])
+    input_ids = pad_sequence(sequences, batch_first=True, padding_value=pad_id).long()
+    return {"input_ids": input_ids, "attention_mask": length_mask(lengths).long()}
+
+
+def check_vocabulary(tokenizer: Any, ids: Tensor, sample: str, limit: float, split: str) -> None:
+    """Stop training if too many tokens are unknown to the tokenizer. For other splits, only say so."""
+    if tokenizer.unk_token_id is None:
+        return
+    counts = torch.bincount(ids, minlength=len(tokenizer))
+    unknown = int(counts[tokenizer.unk_token_id])
+    counts[tokenizer.all_special_ids] = 0
+    share = unknown / max(unknown + int(counts.sum()), 1)
+    if share <= limit:
+        return
+    problem = f"{share:.0%} of the {split} tokens are unknown to the tokenizer, so the model cannot read them."
+    if split != "train":
+        rank_zero_info(problem)
+        return
+    chinese = len(regex.findall(r"\p{Han}", sample)) > 0.3 * len(sample) and not regex.search(r"\p{Hiragana}", sample)
+    better = "google-bert/bert-base-chinese" if chinese else "FacebookAI/xlm-roberta-base"
+    raise DataError(f"{problem} Use an encoder made for this language, such as --model.encoder {better}.")

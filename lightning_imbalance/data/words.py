@@ -1,0 +1,66 @@
+"""Between raw text with character offsets, and words with one tag each."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import regex
+
+WordRule = Literal["words", "characters"]
+Span = tuple[int, int, str]
+
+_IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_LETTERS = rf"[\w--[{_IDEOGRAPHS}\p{{Variation_Selector}}\u200d]]+"
+_RULES = {
+    "characters": regex.compile(r"(?=\S)\X"),
+    "words": regex.compile(
+        rf"https?://[!-~]+|[@#]?{_LETTERS}(?:(?<=\d)[.,:](?=\d){_LETTERS})*|['’]s\b|(?=\S)\X", regex.V1
+    ),
+}
+
+
+def word_offsets(text: str, rule: WordRule) -> list[tuple[int, int]]:
+    """Find the words of a text. Under either rule, each Chinese character is a word.
+
+    Example:
+        >>> text = "Ann's  1.5 km, 北京"
+        >>> [text[start:end] for start, end in word_offsets(text, "words")]
+        ['Ann', "'s", '1.5', 'km', ',', '北', '京']
+    """
+    return [match.span() for match in _RULES[rule].finditer(text)]
+
+
+def spans_of(tags: Sequence[str | None]) -> list[Span]:
+    """Read ``(first word, word after the last, type)`` from tags in IOB1, BIO, BIOES, BMES or BILOU.
+
+    Example:
+        >>> spans_of(["I-A", "I-A", "B-A", "O", "S-B", "S-B"])
+        [(0, 2, 'A'), (2, 3, 'A'), (4, 5, 'B'), (5, 6, 'B')]
+    """
+    spans: list[Span] = []
+    open_type = None
+    for position, tag in enumerate(tags):
+        if tag is None or tag == "O":
+            open_type = None
+            continue
+        kind = tag[2:] or "span"
+        if tag[0] in "IMEL" and kind == open_type:
+            spans[-1] = spans[-1][0], position + 1, kind
+        else:
+            spans.append((position, position + 1, kind))
+        open_type = kind if tag[0] in "BIM" else None
+    return spans
+
+
+def as_bio(tags: Sequence[str | None]) -> list[str | None]:
+    """Rewrite tags of any scheme as BIO. ``None``, for an unlabelled word, stays."""
+    bio: list[str | None] = [None if tag is None else "O" for tag in tags]
+    for start, end, kind in spans_of(tags):
+        # After an unlabelled word, an inner tag may well continue a span.
+        continues = start and tags[start - 1] is None and str(tags[start])[0] in "IMEL"
+        bio[start:end] = [f"{'I' if continues else 'B'}-{kind}"] + [f"I-{kind}"] * (end - start - 1)
+    return bio
+
+
+def spans_in_text(tags: Sequence[str], offsets: Sequence[tuple[int, int]]) -> list[Span]:
+    """Give the spans of tagged words as character offsets."""
+    return [(offsets[start][0], offsets[end - 1][1], kind) for start, end, kind in spans_of(tags)]

@@ -1,0 +1,1 @@
+"""The papers' formulas as pure tensor functions: no Lightning, no state."""

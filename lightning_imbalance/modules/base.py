@@ -1,0 +1,171 @@
+"""One optimiser set-up and one metrics path, for all tasks."""
+
+import math
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+from typing_extensions import override
+
+from lightning_imbalance.bridge.fit_loop import real_examples
+from lightning_imbalance.errors import ConfigurationError, check_choice
+from lightning_imbalance.metrics import Scores
+from lightning_imbalance.protocols import BatchScores
+
+CHECKPOINT_KEY = "lightning_imbalance"
+CHECKPOINT_FORMAT = 1
+Schedule = Literal["linear", "cosine", "constant"]
+
+
+class TaskModule(LightningModule):
+    """The base of the task modules.
+
+    Args:
+        class_names: The name of each class or tag, in the order of their ids. A DataModule's ``class_names`` fit.
+        learning_rate: That of the pretrained part.
+        head_learning_rate: That of everything else. ``None`` means the same.
+        weight_decay: AdamW's, on matrices only. 0 makes it Adam.
+        schedule: How the learning rate falls after its warm-up.
+        lr_warmup: The share of the steps in which the learning rate rises from 0.
+
+    Attributes:
+        scores: The latest :class:`Scores` of "val" and "test", with the values for each class.
+    """
+
+    encoder: nn.Module
+
+    def __init__(
+        self,
+        class_names: list[str],
+        learning_rate: float = 1e-4,
+        head_learning_rate: float | None = 1e-3,
+        weight_decay: float = 0.01,
+        schedule: Schedule = "linear",
+        lr_warmup: float = 0.1,
+    ) -> None:
+        super().__init__()
+        check_choice("schedule", schedule, ("linear", "cosine", "constant"))
+        self.class_names = [str(name) for name in class_names]
+        if len(set(self.class_names)) < max(len(self.class_names), 2):
+            raise ConfigurationError("`class_names` must hold two or more names, all different.")
+        self.save_hyperparameters(ignore=["encoder_files", "backbone"])
+        self.hparams["class_names"] = self.class_names
+        self.scores: dict[str, Scores] = {}
+        self.mean_loss = MeanMetric(nan_strategy="disable")
+        self._total_steps = 1
+
+    # What a task supplies
+
+    def score_batch(self, batch: Any) -> BatchScores:
+        """Give the logits and embedding of a batch, without reading its labels."""
+        raise NotImplementedError
+
+    def evaluate_batch(self, batch: Any, real: int) -> Tensor:
+        """Add the first ``real`` examples to the metrics, and give the loss of each."""
+        raise NotImplementedError
+
+    def collect_scores(self) -> Scores:
+        """Give the metrics' scores, and reset them."""
+        raise NotImplementedError
+
+    # Training
+
+    @property
+    def progress(self) -> float:
+        """The share of the learning-rate schedule that is done."""
+        configs = self.trainer.lr_scheduler_configs
+        return configs[0].scheduler.last_epoch / self._total_steps if configs else 0.0
+
+    @override
+    def configure_optimizers(self) -> Any:
+        settings = self.hparams
+        pretrained = {id(parameter) for parameter in self.encoder.parameters()}
+        groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+        for parameter in self.parameters():
+            if parameter.requires_grad:
+                groups.setdefault((id(parameter) in pretrained, parameter.ndim > 1), []).append(parameter)
+        rates = {True: settings["learning_rate"], False: settings["head_learning_rate"] or settings["learning_rate"]}
+        # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
+        clips_mixed = self.trainer.gradient_clip_val and "mixed" in self.trainer.precision
+        optimizer = torch.optim.AdamW(
+            [
+                {"params": members, "lr": rates[is_pretrained], "weight_decay": settings["weight_decay"] * is_matrix}
+                for (is_pretrained, is_matrix), members in groups.items()
+            ],
+            fused=self.device.type in ("cpu", "cuda") and not clips_mixed,
+        )
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 <= steps < math.inf:
+            if settings["schedule"] != "constant":
+                raise ConfigurationError("A falling learning rate needs `max_epochs` or `max_steps` in the Trainer.")
+            steps = 0
+        self._total_steps = max(int(steps), 1)
+        warmup = round(settings["lr_warmup"] * steps)
+        factor = partial(_rate_factor, schedule=settings["schedule"], warmup=warmup, total=self._total_steps)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, factor), "interval": "step"}]
+
+    # Evaluation
+
+    @override
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate(batch, batch_idx, self.trainer.val_dataloaders)
+
+    @override
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate(batch, batch_idx, self.trainer.test_dataloaders)
+
+    @override
+    def on_validation_epoch_end(self) -> None:
+        self._report("val")
+
+    @override
+    def on_test_epoch_end(self) -> None:
+        self._report("test")
+
+    def _evaluate(self, batch: Any, batch_idx: int, loaders: Any) -> None:
+        real = real_examples(self.trainer, loaders, batch_idx, len(self.labels_of(batch)))
+        self.mean_loss.update(self.evaluate_batch(batch, real))
+
+    def _report(self, stage: str) -> None:
+        scores = self.scores[stage] = self.collect_scores()
+        scores.overall["loss"] = float(self.mean_loss.compute())
+        self.mean_loss.reset()
+        for name, value in scores.overall.items():
+            shown = name in ("balanced_accuracy", "macro_f1", "span_f1")
+            self.log(f"{stage}/{name}", value, prog_bar=shown, sync_dist=True, reduce_fx="max")  # equal on all ranks
+
+    @staticmethod
+    def labels_of(batch: Any) -> Tensor:
+        """Take the labels from a dict or a tuple."""
+        return batch[1] if isinstance(batch, tuple | list) else batch["labels"]
+
+    # Checkpoints
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        task = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith(__package__))
+        validated = dict(self.scores["val"].overall) if "val" in self.scores else {}
+        checkpoint[CHECKPOINT_KEY] = {"format": CHECKPOINT_FORMAT, "task": task, "val": validated}
+        checkpoint["hyper_parameters"] = {**self.hparams, **self.rebuild_arguments()}
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get(CHECKPOINT_KEY, {}).get("format", CHECKPOINT_FORMAT) > CHECKPOINT_FORMAT:
+            raise ConfigurationError("The checkpoint is from a later version of lightning-imbalance. Upgrade it.")
+        saved = checkpoint.get("hyper_parameters", {}).get("class_names", self.class_names)
+        if saved != self.class_names:
+            raise ConfigurationError("The checkpoint was trained on different data: its classes are not these.")
+
+    def rebuild_arguments(self) -> dict[str, Any]:
+        """Give the arguments with which a checkpoint rebuilds this module without a download."""
+        return {}
+
+
+def _rate_factor(step: int, schedule: Schedule, warmup: int, total: int) -> float:
+    if step < warmup:
+        return (step + 1) / warmup
+    done = min((step - warmup) / max(total - warmup, 1), 1.0)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]

@@ -1,0 +1,139 @@
+"""Image classification."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from typing_extensions import override
+
+from lightning_imbalance.errors import ConfigurationError, check_choice
+from lightning_imbalance.metrics import Scores
+from lightning_imbalance.metrics.pre_classifier import PreClassifierScores
+from lightning_imbalance.modules.classifier import Classifier
+from lightning_imbalance.nn.attention import CBAM, FrequencyAwareAttention
+from lightning_imbalance.nn.image_encoder import ImageEncoder
+from lightning_imbalance.nn.image_transform import Flip, ImageTransform
+from lightning_imbalance.nn.modes import evaluating
+
+
+class ImageClassifier(Classifier):
+    """Classifies images with any timm backbone, or with a module of your own.
+
+    A batch is a dict of ``images`` and ``labels``, or a pair. uint8 images are resized, augmented and normalised on
+    the device; float images are taken to be ready.
+
+    Args:
+        class_names: The name of each class. See :class:`Classifier` and :class:`TaskModule` for further arguments.
+        backbone: A timm model's name; "small", for a three-layer network without pretraining; or a module that maps
+            images to a feature map, to tokens or to a vector. Give such a module again to ``load_from_checkpoint``.
+        pretrained: Load the timm model's weights.
+        image_size: The side of the backbone's input. By default, the one that it was trained with.
+        mean: Of each input channel. By default as the backbone was trained, or ImageNet's if it does not say.
+        std: Likewise.
+        flip: The axes along which training images are mirrored at random.
+        crop: The least share of its area that a training image keeps.
+        attention: ``fsa`` for frequency-aware spatial attention, or ``cbam``.
+        attention_options: Further arguments of :class:`FrequencyAwareAttention` or :class:`CBAM`.
+        pre_classifier_weight: That of the loss that trains FSA's pre-classifier.
+    """
+
+    encoder: ImageEncoder
+
+    def __init__(
+        self,
+        class_names: list[str],
+        backbone: str | nn.Module | None = "resnet18.tv_in1k",
+        pretrained: bool = True,
+        image_size: int | None = None,
+        mean: list[float] | None = None,
+        std: list[float] | None = None,
+        flip: Flip = "horizontal",
+        crop: float = 0.7,
+        attention: Literal["fsa", "cbam"] | None = None,
+        attention_options: dict[str, Any] | None = None,
+        pre_classifier_weight: float = 0.3,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(class_names, **kwargs)
+        check_choice("attention", attention, (None, "fsa", "cbam"))
+        if backbone is None:
+            raise ConfigurationError("The checkpoint's backbone is your own: give it as `backbone=`, or its --config.")
+        self.hparams["backbone"] = backbone if isinstance(backbone, str) else None
+        self.encoder = ImageEncoder(backbone, image_size, pretrained, mean, std)
+        self.image_size = self.encoder.image_size
+        self.transform = ImageTransform(self.image_size, self.encoder.mean, self.encoder.std, flip, crop)
+        self.add_head(self.encoder.width)  # before the attention, so that a seed gives every method the same head
+        self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
+        self.pre_metric = PreClassifierScores(len(class_names)) if attention == "fsa" else None
+        self.needs_class_counts |= attention == "fsa"
+
+    @override
+    def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
+        super().set_class_counts(counts, drawn)
+        if isinstance(self.attention, FrequencyAwareAttention):
+            self.attention.set_class_counts(self.class_counts)
+
+    @override
+    def embed(self, batch: Any) -> Tensor:
+        features = self._features(batch)
+        return self.encoder.pool(features if self.attention is None else self.attention(features).features)
+
+    @override
+    def loss_and_logits(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
+        if not isinstance(self.attention, FrequencyAwareAttention):
+            return super().loss_and_logits(batch, labels)
+        features = self._features(batch)
+        attended = self.attention(features, labels)
+        loss = self.loss(self.head(self.encoder.pool(attended.features)), labels)
+        loss = loss + self.hparams["pre_classifier_weight"] * F.cross_entropy(attended.pre_logits.float(), labels)
+        with evaluating(self.encoder):  # a callback must not see logits that were told the label
+            return loss, self.head(self.encoder.pool(self.attention(features).features))
+
+    @override
+    def evaluate_batch(self, batch: Any, real: int) -> Tensor:
+        if self.pre_metric is None or not isinstance(self.attention, FrequencyAwareAttention):
+            return super().evaluate_batch(batch, real)
+        attended = self.attention(self._features(batch))
+        logits = self.head(self.encoder.pool(attended.features)).float() + self.logit_offset
+        labels = self.labels_of(batch).flatten().long()[:real]
+        probabilities = self.attention.class_probabilities(attended.pre_logits)
+        self.pre_metric.update(probabilities[:real], labels, self.attention.class_weights())
+        return self.evaluate_logits(logits[:real], labels)
+
+    @override
+    def collect_scores(self) -> Scores:
+        scores = super().collect_scores()
+        if self.pre_metric is not None:
+            self.pre_metric.add_to(scores)
+            self.pre_metric.reset()
+        return scores
+
+    def attention_maps(self, images: Tensor) -> Tensor:
+        """Give the spatial attention over each image, ``(batch, height, width)`` at the feature map's size."""
+        if self.attention is None:
+            raise ConfigurationError("This model has no attention. Train it with the recipe fsa, wsfsa or cbam.")
+        with evaluating(self):
+            return self.attention(self._features(images)).attention[:, 0].float()
+
+    def blank_images(self, count: int) -> Tensor:
+        """Give a batch of black images of the model's size, to measure its cost with."""
+        return torch.zeros(count, 3, self.image_size, self.image_size, dtype=torch.uint8, device=self.device)
+
+    @override
+    def rebuild_arguments(self) -> dict[str, Any]:
+        return {"pretrained": False}
+
+    def _features(self, batch: Any) -> Tensor:
+        images = batch if isinstance(batch, Tensor) else batch[0 if isinstance(batch, tuple | list) else "images"]
+        return self.encoder(self.transform(images))
+
+    def _make_attention(self, kind: str, options: dict[str, Any]) -> CBAM | FrequencyAwareAttention:
+        if (channels := self.encoder.channels) is None:
+            raise ConfigurationError("Attention needs a feature map or tokens, but the backbone gives a vector.")
+        try:
+            if kind == "cbam":
+                return CBAM(channels, **options)
+            return FrequencyAwareAttention(channels, len(self.class_names), **options)
+        except TypeError as error:
+            raise ConfigurationError(f"`attention_options` do not fit {kind!r}: {error}") from None

@@ -1,0 +1,69 @@
+"""Text classification."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_imbalance.errors import check_choice
+from lightning_imbalance.modules.base import TaskModule
+from lightning_imbalance.modules.classifier import Classifier
+from lightning_imbalance.nn.text_encoder import TextEncoder
+
+
+class ReadsText(TaskModule):
+    """What a module with a :class:`TextEncoder` owes its data and its checkpoints."""
+
+    encoder: TextEncoder
+
+    @property
+    def tokenizer(self) -> Any:
+        """The encoder's tokenizer, which our DataModules use."""
+        return self.encoder.tokenizer
+
+    @override
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self.encoder.prepare(batch) if isinstance(batch, Mapping) else batch
+
+    @override
+    def rebuild_arguments(self) -> dict[str, Any]:
+        return {"encoder": str(self.hparams["encoder"]), "encoder_files": self.encoder.files()}
+
+
+class TextClassifier(Classifier, ReadsText):
+    """Classifies texts with any Hugging Face encoder. Batches hold ``input_ids``, ``attention_mask`` and ``labels``.
+
+    Args:
+        class_names: The name of each class. See :class:`Classifier` and :class:`TaskModule` for further arguments.
+        encoder: A model on the Hugging Face Hub, or a folder.
+        layers: Keep only the encoder's first layers.
+        max_length: Longer texts are cut to this many tokens.
+        pooling: A text's vector is the mean of its tokens' vectors, or the first token's.
+        packing: Put several texts in a row of the batch in place of padding. The results are the same.
+        encoder_files: Set by a checkpoint, so that loading one downloads nothing.
+    """
+
+    def __init__(
+        self,
+        class_names: list[str],
+        encoder: str = "sentence-transformers/all-MiniLM-L6-v2",
+        layers: int | None = None,
+        max_length: int = 256,
+        pooling: Literal["mean", "cls"] = "mean",
+        packing: bool = True,
+        encoder_files: dict[str, str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(class_names, **kwargs)
+        check_choice("pooling", pooling, ("mean", "cls"))
+        self.encoder = TextEncoder(encoder, layers, max_length, packing, encoder_files)
+        self.add_head(self.encoder.width)
+
+    @override
+    def embed(self, batch: Mapping[str, Tensor]) -> Tensor:
+        hidden = self.encoder(batch)
+        if self.hparams["pooling"] == "cls":
+            return hidden[:, 0]
+        real = batch["attention_mask"][..., None]
+        return (hidden * real).sum(1) / real.sum(1).clamp(min=1)

@@ -1,0 +1,18 @@
+"""Plain ``torch.nn`` modules, usable without Lightning."""
+
+from lightning_imbalance.nn.attention import CBAM, FrequencyAwareAttention
+from lightning_imbalance.nn.crf import CRF
+from lightning_imbalance.nn.heads import CosineHead
+from lightning_imbalance.nn.losses import BalancedSoftmaxLoss, ClassBalancedLoss, FocalLoss, LDAMLoss, PriorAwareLoss
+
+__all__ = [
+    "CBAM",
+    "CRF",
+    "BalancedSoftmaxLoss",
+    "ClassBalancedLoss",
+    "CosineHead",
+    "FocalLoss",
+    "FrequencyAwareAttention",
+    "LDAMLoss",
+    "PriorAwareLoss",
+]

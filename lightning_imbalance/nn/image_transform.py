@@ -1,0 +1,64 @@
+"""Resizing, augmentation and normalisation of a whole batch, on its device."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_imbalance.errors import ConfigurationError, check_choice
+
+Flip = Literal["none", "horizontal", "both"]
+
+
+class ImageTransform(nn.Module):
+    """Turns ``(batch, channels, height, width)`` uint8 images into a backbone's input. Float images pass unchanged.
+
+    Args:
+        size: The side of the output.
+        mean: Of each output channel. A grey image fills them all.
+        std: Likewise.
+        flip: The axes along which each image is mirrored at random, in training.
+        crop: In training, each image is a random square of at least this share of its area. 1 keeps it whole.
+    """
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, size: int, mean: Sequence[float], std: Sequence[float], flip: Flip, crop: float) -> None:
+        super().__init__()
+        check_choice("flip", flip, ("none", "horizontal", "both"))
+        if not 0 < crop <= 1:
+            raise ConfigurationError(f"`crop` is a share of the area, above 0 and at most 1, not {crop}.")
+        self.size, self.flip, self.crop = size, flip, crop
+        deviation = torch.tensor(std)[:, None, None]
+        self.register_buffer("scale", 1 / (255 * deviation), persistent=False)
+        self.register_buffer("shift", -torch.tensor(mean)[:, None, None] / deviation, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Give normalised images, with their channels last in memory."""
+        if images.dtype == torch.uint8:
+            with torch.autocast(images.device.type, enabled=False):
+                images = self._resampled(images.float())
+                if len(self.scale) == 1:
+                    images = images.mean(1, keepdim=True)
+                images = torch.addcmul(self.shift, images, self.scale).to(self.scale.dtype)
+        return images.contiguous(memory_format=torch.channels_last)
+
+    def _resampled(self, images: Tensor) -> Tensor:
+        augmenting = self.training and (self.flip != "none" or self.crop < 1)
+        shrinking = max(images.shape[2:]) > self.size
+        if shrinking or not (augmenting or images.shape[2:] == (self.size, self.size)):
+            images = F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=shrinking)
+        return self._augmented(images) if augmenting else images
+
+    def _augmented(self, images: Tensor) -> Tensor:
+        """Crop, mirror and enlarge in a single resampling."""
+        area, place, mirror = torch.rand(3, len(images), 2, device=images.device)
+        side = (self.crop + (1 - self.crop) * area[:, :1]).sqrt()
+        mirror[:, {"none": 0, "horizontal": 1, "both": 2}[self.flip] :] = 1
+        scaling = torch.diag_embed(side * torch.where(mirror < 0.5, -1.0, 1.0))
+        warp = torch.cat([scaling, ((2 * place - 1) * (1 - side))[..., None]], dim=2)
+        grid = F.affine_grid(warp, [len(images), 1, self.size, self.size], align_corners=False)
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

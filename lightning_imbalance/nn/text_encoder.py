@@ -1,0 +1,127 @@
+"""A Hugging Face encoder with its tokenizer."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_imbalance.errors import ConfigurationError
+from lightning_imbalance.extras import require
+from lightning_imbalance.functional.packing import pack
+
+# The architectures for which a test shows that packing leaves the outputs as they are.
+PACKABLE = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
+
+
+class TextEncoder(nn.Module):
+    """Gives a vector for every token of a padded batch.
+
+    Args:
+        name: A model on the Hugging Face Hub, or a folder.
+        layers: Keep only the first layers.
+        max_length: The most tokens in one pass, if that is fewer than the encoder allows.
+        packing: Pack batches, where the architecture is known to allow it.
+        files: What :meth:`files` gave. The encoder is then built from it, with untrained weights and no download.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        layers: int | None = None,
+        max_length: int | None = None,
+        packing: bool = True,
+        files: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__()
+        transformers = require("transformers", "text")
+        self.model, self.tokenizer = (
+            _load(transformers, name, layers) if files is None else _rebuild(transformers, files)
+        )
+        self.config = self.model.config
+        if self.config.is_encoder_decoder:
+            self.model = self.model.get_encoder()
+        if getattr(self.model, "pooler", None) is not None:
+            self.model.pooler.requires_grad_(False)  # it gets no gradient, which DDP would take for a fault
+        # RoBERTa and its kin number their positions from just after the padding id.
+        padding = getattr(getattr(self.model, "embeddings", None), "padding_idx", None)
+        self._first_position = 0 if padding is None else padding + 1
+        positions = getattr(self.config, "max_position_embeddings", None)
+        limits = self.tokenizer.model_max_length, max_length, positions and positions - self._first_position
+        self.tokenizer.model_max_length = min(100_000, *(limit for limit in limits if limit and limit > 0))
+        self.packing = packing and self.config.model_type in PACKABLE and not getattr(self.config, "is_decoder", False)
+        self.width: int = self.config.hidden_size
+        self._files = None if files is None else dict(files)
+        self.train()  # from_pretrained leaves dropout off
+
+    def files(self) -> dict[str, str]:
+        """Give the configuration and the tokenizer as text, for a checkpoint."""
+        if self._files is None:
+            with tempfile.TemporaryDirectory() as folder:
+                self.config.save_pretrained(folder)
+                self.tokenizer.save_pretrained(folder)
+                # Latin-1 maps every byte to a character, so binary vocabularies survive too.
+                paths = filter(Path.is_file, Path(folder).iterdir())
+                self._files = {path.name: path.read_bytes().decode("latin-1") for path in paths}
+        return self._files
+
+    def prepare(self, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Add a packed copy to a batch. Do this before it moves to a GPU, where it would have to wait."""
+        if not self.packing or batch["input_ids"].device.type != "cpu":
+            return batch
+        if "token_type_ids" in batch and batch["token_type_ids"].any():
+            return batch
+        return {**batch, **pack(batch["input_ids"], batch["attention_mask"])}
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Give ``(texts, tokens, width)`` vectors. Those at padding mean nothing."""
+        if "packed_ids" not in batch:
+            inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in batch}
+            return self.model(**inputs).last_hidden_state
+        texts = batch["packed_texts"]
+        apart = texts[:, None, :, None] != texts[:, None, None, :]
+        mask = torch.zeros_like(apart, dtype=self.model.dtype).masked_fill_(apart, -torch.inf)
+        positions = batch["packed_positions"] + self._first_position
+        hidden = self.model(batch["packed_ids"], attention_mask=mask, position_ids=positions).last_hidden_state
+        return nn.functional.embedding(batch["packed_index"], hidden.flatten(0, 1))
+
+
+def _load(transformers: Any, name: str, layers: int | None) -> tuple[Any, Any]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it lists every weight of the heads and layers that we leave out
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if layers is not None:
+            _cut(config, layers)
+        model, report = transformers.AutoModel.from_pretrained(
+            name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ConfigurationError(f"Could not load the encoder {name!r}: {error}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler", "decoder"))):
+        raise ConfigurationError(
+            f"The encoder {name!r} has no weights for {len(missing)} tensors, such as {missing[0]}."
+        )
+    return model, tokenizer
+
+
+def _cut(config: Any, layers: int) -> None:
+    if not 1 <= layers <= config.num_hidden_layers:
+        raise ConfigurationError(f"`layers` must be between 1 and {config.num_hidden_layers}, not {layers}.")
+    config.num_hidden_layers = layers
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:layers]
+
+
+def _rebuild(transformers: Any, files: Mapping[str, str]) -> tuple[Any, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, Path(name).name).write_bytes(content.encode("latin-1"))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False), tokenizer

@@ -1,0 +1,5 @@
+# Focal loss, with gamma 2.
+only_for: [TextClassifier, ImageClassifier]
+model:
+  init_args:
+    loss: focal

@@ -1,0 +1,2 @@
+# Plain shuffling and cross-entropy: the baseline.
+{}

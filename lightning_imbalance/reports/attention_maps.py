@@ -1,0 +1,31 @@
+"""Attention maps drawn over their images."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from lightning_imbalance.extras import require
+
+_COLUMNS = 8
+
+
+def draw_attention_maps(images: Tensor, maps: Tensor, titles: list[str], path: str | Path) -> None:
+    """Save a figure in which each uint8 image stands above a copy with its ``(height, width)`` map laid over it."""
+    columns = min(len(images), _COLUMNS)
+    rows = -(-len(images) // columns)
+    figure = require("matplotlib.figure", "vision").Figure((1.9 * columns + 1, 4 * rows), layout="constrained")
+    axes = figure.subplots(2 * rows, columns, squeeze=False)
+    for axis in axes.flat:
+        axis.set_axis_off()
+    limits = {"vmin": float(maps.min()), "vmax": float(maps.max())}
+    for index, (image, attention, title) in enumerate(zip(images.cpu(), maps.cpu(), titles, strict=True)):
+        row, column = divmod(index, columns)
+        plain, overlaid = axes[2 * row : 2 * row + 2, column]
+        for axis in (plain, overlaid):
+            axis.imshow(image.expand(3, -1, -1).permute(1, 2, 0), extent=(0, 1, 0, 1))
+        plain.set_title(title if len(title) <= 24 else title[:23] + "…", fontsize=9, parse_math=False)
+        heat = overlaid.imshow(
+            attention, "inferno", alpha=0.55, extent=(0, 1, 0, 1), interpolation="bilinear", **limits
+        )
+    figure.colorbar(heat, ax=axes, label="attention", shrink=0.8)
+    figure.savefig(path, dpi=120)

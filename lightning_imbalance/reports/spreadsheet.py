@@ -1,0 +1,26 @@
+"""CSV files that a spreadsheet opens safely."""
+
+import re
+from pathlib import Path
+from typing import TextIO
+
+import pandas as pd
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+
+
+def as_plain_text(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula.
+
+    Example:
+        >>> [as_plain_text(cell) for cell in ("=1+1", "-1", "plain")]
+        ["'=1+1", '-1', 'plain']
+    """
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def write_csv(table: pd.DataFrame, target: Path | TextIO) -> None:
+    """Write a table as UTF-8, with its text kept as text."""
+    texts = {name: table[name].map(as_plain_text) for name in table.select_dtypes(exclude="number")}
+    table.assign(**texts).rename(columns=as_plain_text).to_csv(target, index=False, float_format="%.6g")

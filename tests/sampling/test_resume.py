@@ -1,0 +1,111 @@
+"""A resumed run ends exactly as an unbroken one does."""
+
+import signal
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import TensorDataset
+
+import lightning_imbalance as li
+from tests import tiny
+from tests.sampling.resuming import assert_same_ending, run, savers
+from tests.sampling.toys import METHODS, X, Y, fit, loader
+
+pytestmark = pytest.mark.filterwarnings("ignore:Be aware", "ignore:Checkpoint directory")
+
+CASES = {
+    "plain": (
+        {},
+        ["end-0", "end-3", "step-1-2", "step-1-7", "step-4-0", "step-4-7", "validation-1-7", "validation-4-7"],
+    ),
+    "val_check_interval": ({"val_check_interval": 3}, ["step-1-5", "step-1-7", "validation-1-5", "validation-4-2"]),
+    "check_val_every_n_epoch": ({"check_val_every_n_epoch": 2}, ["step-2-7", "step-3-7", "validation-3-7"]),
+    "accumulation": ({"accumulate_grad_batches": 2, "limit_train_batches": 6}, ["step-4-3", "step-2-5", "end-3"]),
+    "max_steps": ({"max_epochs": -1, "max_steps": 45}, ["end-3", "step-4-1", "step-3-7"]),
+    "refresh": ({"options": {"source": "refresh"}}, ["step-4-3", "validation-3-7"]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resuming_from_any_moment(method, case, tmp_path):
+    settings, names = CASES[case]
+    unbroken = run(method, *savers(tmp_path), **settings)
+    for name in names:
+        assert_same_ending(run(method, seed=99, ckpt_path=tmp_path / f"{name}.ckpt", **settings), unbroken)
+
+
+def test_neither_workers_nor_saving_change_the_run(method, tmp_path):
+    unbroken = run(method)
+    assert_same_ending(run(method, *savers(tmp_path), workers=2), unbroken)
+    assert_same_ending(run(method, seed=99, workers=1, ckpt_path=tmp_path / "step-4-2.ckpt"), unbroken)
+    assert_same_ending(run(method, seed=99, workers=2, ckpt_path=tmp_path / "end-3.ckpt"), unbroken)
+
+
+def test_resuming_twice(method, tmp_path):
+    unbroken = run(method, *savers(tmp_path / "first"))
+    run(method, *savers(tmp_path / "second"), seed=1, ckpt_path=tmp_path / "first/step-1-7.ckpt")
+    for name in ("validation-1-7", "end-1", "step-2-3"):
+        assert_same_ending(run(method, seed=2, ckpt_path=tmp_path / f"second/{name}.ckpt"), unbroken)
+
+
+def test_resuming_a_run_that_max_steps_cut_short(method, tmp_path):
+    run(method, ModelCheckpoint(tmp_path, "cut"), max_steps=35)
+    assert_same_ending(run(method, seed=99, max_steps=48, ckpt_path=tmp_path / "cut.ckpt"), run(method))
+
+
+KILLED = """
+import os, signal
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from tests.sampling.resuming import METHODS, run
+
+def kill(trainer, *_):
+    if trainer.global_step == 37:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+for method in METHODS:
+    if not (child := os.fork()):
+        run(method, ModelCheckpoint(".", method, every_n_train_steps=5), LambdaCallback(on_after_backward=kill))
+    print("status", os.waitpid(child, 0)[1])
+"""
+
+
+def test_a_killed_run_resumes_from_its_last_checkpoint():
+    assert tiny.finish(tiny.run_python("-c", KILLED)).count(f"status {signal.SIGKILL:d}\n") == len(METHODS)
+    for method in METHODS:
+        assert torch.load(f"{method}.ckpt", weights_only=True)["global_step"] == 35
+        assert_same_ending(run(method, seed=99, ckpt_path=f"{method}.ckpt"), run(method))
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        (loader(TensorDataset(X, Y.flip(0))), "different data"),
+        (loader(TensorDataset(X + 1, Y)), "different data"),
+        (loader(TensorDataset(X[:50], Y[:50])), "different data"),
+        (loader(batch_size=4), "mid-epoch with batch size 8"),
+    ],
+)
+def test_resuming_on_other_data_is_refused(method, train, message, tmp_path):
+    fit([*METHODS[method](), *savers(tmp_path)], max_epochs=1)
+    with pytest.raises(li.ImbalanceError, match=message):
+        fit(METHODS[method](), train=train, ckpt_path=tmp_path / "step-0-3.ckpt")
+
+
+def test_resuming_with_another_method_or_format_is_refused(method, tmp_path):
+    fit([*METHODS[method](), *savers(tmp_path)], max_epochs=1)
+    with pytest.raises(li.ImbalanceError, match="this Trainer has PredictionHistory"):
+        fit([li.PredictionHistory()], ckpt_path=tmp_path / "end-0.ckpt")
+    checkpoint = torch.load(tmp_path / "end-0.ckpt", weights_only=True)
+    state = checkpoint["callbacks"][METHODS[method]()[0].state_key]
+    assert state["format"] == 1
+    state["format"] = 2
+    torch.save(checkpoint, "later.ckpt")
+    with pytest.raises(li.ImbalanceError, match=r"format 2.*Upgrade"):
+        fit(METHODS[method](), ckpt_path="later.ckpt")
+
+
+def test_a_plain_checkpoint_can_go_on_with_a_callback_and_the_reverse(method, tmp_path):
+    fit(savers(tmp_path / "plain"), max_epochs=1)
+    trainer = fit([*METHODS[method](), *savers(tmp_path)], ckpt_path=tmp_path / "plain/step-0-3.ckpt")
+    assert trainer.global_step == fit([], ckpt_path=tmp_path / "step-2-3.ckpt").global_step == 40
