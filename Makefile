@@ -16,7 +16,7 @@ demo: $(VENV)/.core
 	$(BIN)/lightning-imbalance fit --config digits --config sabi
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks $(ONLY)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

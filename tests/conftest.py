@@ -1,8 +1,10 @@
 import logging
 import os
+import socket
 
 # Set before anything reads them. Tests download nothing, and two test processes share two cores.
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_SILENT="true", OMP_NUM_THREADS="1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loopback
 
 import pytest
 import torch

@@ -22,7 +22,9 @@ def uncertainty(predictions, label, num_classes):
 
 def sab(uncertainties, pressure):
     size = len(uncertainties)
-    return normalised([1 / math.exp(math.log(pressure) / size) ** math.ceil((1 - u) * size) for u in uncertainties])
+    return normalised(
+        [1 / math.exp(math.log(pressure) / size) ** math.ceil(round((1 - u) * size, 9)) for u in uncertainties]
+    )
 
 
 def class_prior(labels, power=1.0):

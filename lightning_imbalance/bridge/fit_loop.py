@@ -41,6 +41,11 @@ def batches_begun(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
+def epoch_is_complete(trainer: Trainer) -> bool:
+    """Tell the true end of an epoch from one that ``max_steps``, ``max_time`` or a stop has forced."""
+    return trainer.is_last_batch or batches_begun(trainer) >= trainer.num_training_batches
+
+
 def epoch_limit(trainer: Trainer, loader_batches: int) -> int | None:
     """Count the epochs that ``max_epochs`` allows, or failing that ``max_steps``."""
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
@@ -75,6 +80,14 @@ def complete_saved_batch(checkpoint: dict[str, Any]) -> bool:
     return True
 
 
+def reopen_saved_epoch(checkpoint: dict[str, Any]) -> None:
+    """Mark as unfinished an epoch that a limit or a stop cut short, so that a resumed run completes it."""
+    epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]
+    if epochs["total"]["processed"] > epochs["total"]["completed"]:
+        epochs["total"]["processed"] -= 1
+        epochs["current"]["processed"] -= 1
+
+
 def run_validation_if_due(trainer: Trainer) -> None:
     """Follow :func:`complete_saved_batch`: Lightning repeats a validation that it believes was cut short."""
     epoch_loop = trainer.fit_loop.epoch_loop
@@ -89,6 +102,12 @@ def run_validation_if_due(trainer: Trainer) -> None:
 def silence_mid_epoch_warning() -> None:
     """Lightning warns that the loader cannot resume in mid-epoch, which a planned loader can."""
     warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+
+
+def scalar_metrics(trainer: Trainer) -> dict[str, float]:
+    """Give the logged metrics that are single numbers."""
+    values = {name: torch.as_tensor(value) for name, value in trainer.callback_metrics.items()}
+    return {name: float(value) for name, value in values.items() if value.numel() == 1}
 
 
 def to_device(trainer: Trainer, batch: Any) -> Any:

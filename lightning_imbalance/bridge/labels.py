@@ -83,8 +83,8 @@ def _unwrap_subsets(dataset: Any, rows: Tensor) -> tuple[Any, Tensor]:
     return dataset, rows
 
 
-def _is_plain(dataset: Any, kind: type) -> bool:
-    return isinstance(dataset, kind) and type(dataset).__getitem__ is kind.__getitem__  # type: ignore[attr-defined]
+def _is_plain(dataset: Any, kind: Any) -> bool:
+    return isinstance(dataset, kind) and getattr(type(dataset), "__getitem__", None) is kind.__getitem__
 
 
 def _read_labels(dataset: Any, rows: Tensor) -> Tensor:

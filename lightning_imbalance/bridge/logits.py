@@ -112,6 +112,7 @@ class LogitsReader:
         self._hooks.close()
 
     def _given_logits(self, batch: Any, outputs: Any) -> Tensor | None:
+        logits: Tensor | None
         if callable(self._source):
             logits = self._source(self._module, batch, outputs)
         else:

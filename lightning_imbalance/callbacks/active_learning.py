@@ -143,12 +143,13 @@ class ActiveLearningLoop(Part):
         trainer = run.trainer
         if trainer.sanity_checking:
             return
-        logged = {name: float(value) for name, value in trainer.callback_metrics.items() if "val" in name.lower()}
+        metrics = run.progress.validated
+        logged = {name: value for name, value in metrics.items() if "val" in name.lower()}
         monitor = rounds.monitored_score(trainer)
-        if monitor is None or monitor[0] not in trainer.callback_metrics:
+        if monitor is None or monitor[0] not in metrics:
             self.best = {"logged": logged}
             return
-        score = trainer.strategy.broadcast(monitor[1] * float(trainer.callback_metrics[monitor[0]]))
+        score = trainer.strategy.broadcast(monitor[1] * metrics[monitor[0]])
         if score > self.best.get("score", -math.inf):
             self.best = {
                 "score": score,
@@ -182,7 +183,7 @@ class ActiveLearningLoop(Part):
         self.finished = pool.is_spent(self.number) or self._on_plateau(trainer) or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         if self.finished:
             rounds.set_max_epochs(trainer, trainer.current_epoch + 1)
-        run.log({f"active/{name}": value for name, value in report.items()})
+        run.log_metrics({f"active/{name}": value for name, value in report.items()})
         self._write_tables(run)
         _announce(report)
 

@@ -144,7 +144,7 @@ class Coordinator(PortableCallback):
         seed = derive_seed(seeds[self.trainer.global_rank % len(seeds)], self.progress.epoch, *position)
         seed_globals(seed, self.trainer.strategy.root_device)
 
-    def log(self, values: dict[str, float]) -> None:
+    def log_metrics(self, values: dict[str, float]) -> None:
         """Send values to every logger."""
         for logger in self.trainer.loggers:
             logger.log_metrics({"epoch": self.trainer.current_epoch, **values}, step=self.trainer.global_step)
@@ -156,6 +156,8 @@ class Coordinator(PortableCallback):
         self.until_fit_ends.enter_context(isolate_rng())
         if self._resumed_at_batch_end:
             fit_loop.run_validation_if_due(trainer)
+        # EarlyStopping and ModelCheckpoint will look for these at the end of a resumed epoch.
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.progress.validated.items()})
         if self.progress.epoch == self.progress.batches == 0:
             self.progress.epochs_before = trainer.current_epoch
         for part in self.parts.values():
@@ -200,13 +202,14 @@ class Coordinator(PortableCallback):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
         if self._fitting:
+            if not trainer.sanity_checking:
+                self.progress.validated = fit_loop.scalar_metrics(trainer)
             for part in self.parts.values():
                 part.on_validation(self)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
-        # Lightning also ends an epoch that `max_steps` cuts short, and may take it up again after a resume.
-        if self.progress.batches >= trainer.num_training_batches:
+        if fit_loop.epoch_is_complete(trainer):  # one that was cut short may be taken up again
             self._close_epoch()
 
     @override
@@ -227,12 +230,14 @@ class Coordinator(PortableCallback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:  # type: ignore[override]
         if not self._fitting:
             return
-        saved = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("methods", self._methods())
-        if saved != self._methods():
+        state = checkpoint.get("callbacks", {}).get(self.state_key, {})
+        if (saved := state.get("methods", self._methods())) != self._methods():
             raise ConfigurationError(
                 f"The checkpoint was trained with {' + '.join(saved)}, but this Trainer has "
                 f"{' + '.join(self._methods())}. Resume with the same callbacks, or load only the weights."
             )
+        if state.get("progress", {}).get("batches"):
+            fit_loop.reopen_saved_epoch(checkpoint)
         self._resuming = True
         self._resumed_at_batch_end = fit_loop.complete_saved_batch(checkpoint)
         fit_loop.silence_mid_epoch_warning()
@@ -341,9 +346,9 @@ class Coordinator(PortableCallback):
         if not self.progress.batches:
             return
         values = {name: value for part in self.parts.values() for name, value in part.close_epoch(self).items()}
-        self.log(values)
-        self.progress.epoch += 1
-        self.progress.batches, self.progress.sightings, self._sightings = 0, None, None
+        self.log_metrics(values)
+        self.progress.close_epoch()
+        self._sightings = None
         self._plan_epoch()
 
     def _save_sightings(self) -> None:

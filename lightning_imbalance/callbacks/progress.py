@@ -23,6 +23,7 @@ class Progress:
         layout: The batch size and the number of ranks.
         origin: Where the module's logits were found.
         sightings: The open epoch's predictions.
+        validated: The metrics of the open epoch's latest validation, which Lightning does not save.
     """
 
     seeds: list[int] = field(default_factory=list)
@@ -36,6 +37,12 @@ class Progress:
     layout: list[int] = field(default_factory=list)
     origin: dict[str, Any] | None = None
     sightings: dict[str, Any] | None = None
+    validated: dict[str, float] = field(default_factory=dict)
+
+    def close_epoch(self) -> None:
+        """Move on to the next epoch."""
+        self.epoch += 1
+        self.batches, self.sightings, self.validated = 0, None, {}
 
     def has_other_data(self, labels_digest: str, content_digest: str | None) -> bool:
         """Tell whether the run so far was on different data."""

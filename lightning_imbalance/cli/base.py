@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from typing_extensions import override
 
-from lightning_imbalance.cli.hardware import has_native_bfloat16, keep_freed_memory
+from lightning_imbalance.cli.hardware import has_native_bfloat16
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError
 
 
@@ -18,7 +18,6 @@ class RecipeCLI(LightningCLI):
 
     def __init__(self, command: str, description: str | None, args: list[str]) -> None:
         _quieten()
-        keep_freed_memory()
         super().__init__(
             args=args,
             run=False,
@@ -48,12 +47,16 @@ class RecipeCLI(LightningCLI):
         parser.add_argument(
             "--patience", type=int | None, help="Stop after this many validations without a better score."
         )
-        parser.link_arguments("data.class_names", "model.init_args.class_names", apply_on="instantiate")
+        parser.link_arguments("data", "model.init_args.class_names", self.class_names_of, apply_on="instantiate")
         parser.set_defaults({"trainer.default_root_dir": "runs", "trainer.log_every_n_steps": 10})
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
+
+    def class_names_of(self, data: Any) -> list[str]:
+        """Give the model its classes. For our DataModules, this is when the data is read."""
+        return getattr(data, "class_names", [])
 
     def build(self, config: Any) -> Any:
         """Instantiate a config, letting our own errors out of the one that the parser wraps them in."""

@@ -113,6 +113,10 @@ class CheckpointCLI(RecipeCLI):
         self.model.load_state_dict(self._checkpoint["state_dict"])
         self.make_trainer()
 
+    @override
+    def class_names_of(self, data: Any) -> list[str]:
+        return self._checkpoint.get("hyper_parameters", {}).get("class_names", [])
+
     def _saved_data(self) -> dict[str, Any]:
         saved = self._checkpoint.get("datamodule_hyper_parameters", {})
         if self._command == "predict":

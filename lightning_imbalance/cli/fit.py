@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
@@ -28,7 +29,10 @@ def fit(args: list[str]) -> None:
     """Train, then test the best checkpoint. --config takes the name of a bundled recipe, or a path."""
     cli = FitCLI(*recipes.expand(args))
     started = time.perf_counter()
-    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config["ckpt_path"], weights_only=True)
+    try:
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config["ckpt_path"], weights_only=True)
+    except MisconfigurationException as error:
+        raise ConfigurationError(str(error)) from error
     if not cli.trainer.fast_dev_run:  # type: ignore[attr-defined]
         cli.report(time.perf_counter() - started)
     for logger in cli.trainer.loggers:
@@ -60,7 +64,7 @@ class FitCLI(RecipeCLI):
         loggers = self._loggers()
         self.make_trainer(logger=loggers, callbacks=self._callbacks(loggers), default_root_dir=self.folder.path)
         self.config["ckpt_path"] = None  # the saved config repeats the run from its start
-        self.folder.begin(self.parser.dump(self.config), self.datamodule)
+        self.folder.begin(self.parser.dump(self.config, skip_none=False), self.datamodule)
         self.config["ckpt_path"] = resumed
 
     def report(self, seconds: float) -> None:

@@ -4,6 +4,7 @@ import argparse
 import sys
 from importlib import import_module
 
+from lightning_imbalance.cli.memory import keep_freed_memory
 from lightning_imbalance.errors import ImbalanceError
 
 # Each subcommand's module, function and summary.
@@ -29,6 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     for name, (_, _, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     module, function, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    keep_freed_memory()
     try:
         getattr(import_module(f"lightning_imbalance.cli.{module}"), function)(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

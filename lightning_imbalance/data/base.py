@@ -167,7 +167,7 @@ class SplitDataModule(LightningDataModule):
         dataset = self.dataset(split)
         return DataLoader(
             dataset,
-            self.batch_size if split == "train" else 2 * self.batch_size,
+            batch_size=self.batch_size if split == "train" else 2 * self.batch_size,
             shuffle=split == "train",
             collate_fn=getattr(dataset, "collate", None),
             num_workers=self.num_workers,

@@ -90,10 +90,8 @@ def split_files(path: Path) -> dict[str, Path]:
     files = [entry for entry in visible_entries(path) if entry.is_file()]
     found = {split: [file for file in files if split_named_by(file.name) == split] for split in SPLITS}
     if not found["train"]:
-        raise DataError(
-            f"{path} has no file with 'train' in its name (it holds {some_of(file.name for file in files) or 'no files'}). "
-            "Give the path of the file itself."
-        )
+        held = some_of(file.name for file in files) or "no files"
+        raise DataError(f"{path} has no file with 'train' in its name (it holds {held}). Give the file's own path.")
     for split, candidates in found.items():
         if len(candidates) > 1:
             raise DataError(

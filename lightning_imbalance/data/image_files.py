@@ -19,7 +19,9 @@ _UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 def images_under(folder: Path) -> list[Path]:
     """List the images in a folder and its subfolders, and say which other files there are."""
-    images, others, pending = [], [], [folder]
+    images: list[Path] = []
+    others: list[Path] = []
+    pending = [folder]
     while pending:
         for entry in visible_entries(pending.pop()):
             (images if entry.suffix.lower() in SUFFIXES else pending if entry.is_dir() else others).append(entry)

@@ -29,7 +29,8 @@ def tokenizer_for(name: str | None, module: Any) -> Any:
 
 def encode(tokenizer: Any, texts: Sequence[str], **options: Any) -> tuple[Tensor, Tensor]:
     """Tokenise texts, giving all ids end to end and the length of each text."""
-    ids, lengths = [], []
+    ids = []
+    lengths: list[int] = []
     for start in range(0, len(texts), _CHUNK):
         chunk = list(texts[start : start + _CHUNK])
         encoded = tokenizer(chunk, return_attention_mask=False, return_token_type_ids=False, verbose=False, **options)

@@ -41,7 +41,7 @@ def uncertainty_probabilities(uncertainty: Tensor, pressure: float) -> Tensor:
         [0.25, 0.75]
     """
     size = len(uncertainty)
-    ranks = (1 - uncertainty.double()).mul_(size).ceil_()
+    ranks = (1 - uncertainty.double()).mul_(size).sub_(1e-6).ceil_()  # rounding error must not lift a whole number
     weights = ranks.mul_(-math.log(pressure) / size).exp_()
     return weights.div_(weights.sum())
 

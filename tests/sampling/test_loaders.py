@@ -65,7 +65,11 @@ def nested():
     whole, order = data.TensorDataset(X, Y), torch.randperm(SIZE)
     first = data.Subset(data.Subset(whole, order[:40]), list(range(39, 9, -1)))
     return data.ConcatDataset(
-        [first, data.Subset(Items(), order[:10].numpy()), data.Subset(whole, order[40:].tolist())]
+        [
+            first,
+            data.Subset(Items(lambda x, y: (x, torch.tensor(y))), order[:10].numpy()),
+            data.Subset(whole, order[40:].tolist()),
+        ]
     )
 
 

@@ -51,7 +51,8 @@ def test_resuming_twice(method, tmp_path):
 
 def test_resuming_a_run_that_max_steps_cut_short(method, tmp_path):
     run(method, ModelCheckpoint(tmp_path, "cut"), max_steps=35)
-    assert_same_ending(run(method, seed=99, max_steps=48, ckpt_path=tmp_path / "cut.ckpt"), run(method))
+    for limit in (48, -1):
+        assert_same_ending(run(method, seed=99, max_steps=limit, ckpt_path=tmp_path / "cut.ckpt"), run(method))
 
 
 KILLED = """

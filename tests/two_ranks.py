@@ -1,0 +1,90 @@
+"""What each of two processes runs. It saves what it saw, for ``test_two_ranks`` to check.
+
+Usage: ``python -m tests.two_ranks ENCODER NODES``, in a folder made by :func:`write_data`.
+"""
+
+import os
+import sys
+
+import torch
+from torch.utils.data import TensorDataset
+
+import lightning_imbalance as li
+from tests import tiny
+from tests.sampling import resuming
+from tests.sampling.toys import METHODS, Toy, X, Y, fit, loader
+
+RESUMED = ("end-3", "step-4-1", "step-1-3")
+
+
+def write_data():
+    tiny.write_table("text.csv", tiny.tickets((70, 25, 18)))
+    for seed, (split, count) in enumerate({"tagged": 80, "val": 9, "test": 17}.items()):
+        tiny.write_conll(f"{split}.conll", tiny.sentences(count, seed))
+    tiny.write_npz("images.npz")
+
+
+def tasks(encoder):
+    """Each evaluation split has an odd size, and for some the last batch of one rank is nothing but padding."""
+    torch.manual_seed(0)
+    text = li.TextDataModule("text.csv", batch_size=2)
+    tagged = li.TaggingDataModule("tagged.conll", val_path="val.conll", test_path="test.conll", batch_size=4)
+    images = li.ImageDataModule("images.npz", batch_size=4)
+    return [
+        (li.TextClassifier(text.class_names, encoder), text),
+        (li.SequenceTagger(tagged.class_names, encoder), tagged),
+        (li.ImageClassifier(images.class_names, "small", image_size=16, attention="fsa"), images),
+    ]
+
+
+def evaluate(encoder, **settings):
+    results = []
+    for model, data in tasks(encoder):
+        trainer = tiny.trainer(**settings)
+        results += [*trainer.validate(model, data, verbose=False), *trainer.test(model, data, verbose=False)]
+    return results
+
+
+def picks_with_fixed_weights(encoder, **settings):
+    picks = []
+    for strategy in ("ddsud", "easal"):
+        model, data = tasks(encoder)[1]
+        model.hparams.update(learning_rate=0.0, head_learning_rate=0.0)
+        loop = li.ActiveLearningLoop(strategy, initial=0.1, step=0.2, budget=0.5, output_dir=strategy)
+        tiny.trainer(loop, max_epochs=1, **settings).fit(model, data)
+        picks.append(loop.picks.tolist())
+    return picks
+
+
+def sampled(method, **settings):
+    torch.manual_seed(int(os.environ.get("RANK", 0)))  # under torchrun the ranks are seeded differently
+    callbacks, module = METHODS[method](), Toy()
+    fit(callbacks, module, **settings)
+    return dict(module.seen), resuming.plain([callback.state_dict() for callback in callbacks])
+
+
+def everything(encoder, ddp):
+    results = {"evaluated": evaluate(encoder, **ddp), "picks": picks_with_fixed_weights(encoder, **ddp)}
+    for method in METHODS:
+        unbroken = resuming.run(method, *resuming.savers(method), **ddp)
+        for workers, name in zip((0, 1, 0), RESUMED, strict=True):
+            resumed = resuming.run(method, seed=9, workers=workers, ckpt_path=f"{method}/{name}.ckpt", **ddp)
+            results[method, name] = resumed, unbroken
+    for index, (model, data) in enumerate(tasks(encoder)):
+        sabi = li.SABI(warmup_epochs=1, source="refresh" if index == 2 else "train")
+        tiny.trainer(sabi, max_epochs=2, limit_val_batches=1, **ddp).fit(model, data)
+        results["trained", index] = resuming.plain({"history": sabi.state_dict(), "head": model.head.weight})
+    try:
+        fit([li.SABI()], train=loader(TensorDataset(X, Y.roll(torch.distributed.get_rank()))), **ddp)
+    except li.ImbalanceError as error:
+        results["refusal"] = str(error)
+    return results
+
+
+if __name__ == "__main__":
+    nodes = int(sys.argv[2])
+    ddp = {"strategy": "ddp", "devices": 2 // nodes, "num_nodes": nodes}
+    results = {method: sampled(method, **ddp) for method in METHODS}
+    if nodes == 1:
+        results |= everything(sys.argv[1], ddp)
+    torch.save(results, f"rank-{torch.distributed.get_rank()}.pt")
