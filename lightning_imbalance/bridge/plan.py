@@ -50,7 +50,7 @@ class Plan:
         available: Everything in the user's loader.
         examples: The part of it that training may use.
         probabilities: One for each of ``examples``, or ``None`` for plain shuffling.
-        epoch: The number of epochs closed so far.
+        epoch: The number of epochs closed so far in this round.
     """
 
     def __init__(self, available: TrainingSet, sharding: Sharding, draws_per_example: float, seed: int) -> None:

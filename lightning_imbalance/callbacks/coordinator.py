@@ -132,7 +132,8 @@ class Coordinator(PortableCallback):
     def begin_round(self, examples: TrainingSet) -> None:
         """Train on other examples from now on, with the sampling parts starting afresh."""
         self.plan.examples = examples
-        self.progress.round_start, self.progress.weighted_batches = self.progress.epoch, 0
+        self.progress.begin_round()
+        self.plan.seed = self.progress.seed()
         for role, part in self.parts.items():
             if role != "rows":
                 part.reset()
@@ -140,8 +141,7 @@ class Coordinator(PortableCallback):
 
     def seed_at(self, *position: int | str) -> None:
         """Seed the global generators from the position in the run. They are put back when the fit ends."""
-        seeds = self.progress.seeds
-        seed = derive_seed(seeds[self.trainer.global_rank % len(seeds)], self.progress.epoch, *position)
+        seed = derive_seed(self.progress.seed(self.trainer.global_rank), self.epochs_done, *position)
         seed_globals(seed, self.trainer.strategy.root_device)
 
     def log_metrics(self, values: dict[str, float]) -> None:
@@ -322,7 +322,7 @@ class Coordinator(PortableCallback):
                 "with the same seed; the callback shards it."
             )
         self.progress.seeds = self.progress.seeds or list(seeds)
-        self.plan = Plan(available, sharding, draws / len(rows), self.progress.seeds[0])
+        self.plan = Plan(available, sharding, draws / len(rows), self.progress.seed())
         self._planned = True
         for part in self.parts.values():
             part.on_data(self)
@@ -340,7 +340,7 @@ class Coordinator(PortableCallback):
 
     def _plan_epoch(self) -> None:
         sampler: Any = self.parts.get("sampler")
-        self.plan.begin_epoch(self.progress.epoch, None if sampler is None else sampler.probabilities(self))
+        self.plan.begin_epoch(self.epochs_done, None if sampler is None else sampler.probabilities(self))
 
     def _close_epoch(self) -> None:
         if not self.progress.batches:

@@ -14,6 +14,7 @@ class Progress:
     Attributes:
         seeds: One for each rank, drawn from its own generator. Rank 0's seeds the plan.
         epoch: The epochs closed so far.
+        round: The active-learning round, counted from 0.
         round_start: The value of ``epoch`` when the active-learning round began.
         epochs_before: The epochs that the Trainer ran before the plan began.
         batches: The batches done in the open epoch.
@@ -28,6 +29,7 @@ class Progress:
 
     seeds: list[int] = field(default_factory=list)
     epoch: int = 0
+    round: int = 0
     round_start: int = 0
     epochs_before: int = 0
     batches: int = 0
@@ -38,6 +40,14 @@ class Progress:
     origin: dict[str, Any] | None = None
     sightings: dict[str, Any] | None = None
     validated: dict[str, float] = field(default_factory=dict)
+
+    def seed(self, rank: int = 0) -> int:
+        """Give a rank's seed for this round. A round's training does not depend on how long earlier ones took."""
+        return self.seeds[rank % len(self.seeds)] + self.round
+
+    def begin_round(self) -> None:
+        """Move on to the next round."""
+        self.round, self.round_start, self.weighted_batches = self.round + 1, self.epoch, 0
 
     def close_epoch(self) -> None:
         """Move on to the next epoch."""

@@ -1,6 +1,7 @@
 """From labels as people write them to class names and ids."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
@@ -16,7 +17,7 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 
 
 def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
-    """Trim labels, and settle those that differ only in case or in how a number is written."""
+    """Trim labels, and settle those that differ only in how they were typed."""
     counts = labels.value_counts()
     renamed = {label: " ".join(label.split()) for label in counts.index}
     if spaced := [label for label, trimmed in renamed.items() if label != trimmed]:
@@ -26,7 +27,7 @@ def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
         spellings[_spelling_key(label)].append(label)
     if (alike := [group for group in spellings.values() if len(group) > 1]) and similar == "refuse":
         raise DataError(
-            f"Some labels differ only in case or in how a number is written: {some_of(alike)}. "
+            f"Some labels differ only in case, width, a full stop or how a number is written: {some_of(alike)}. "
             "Pass --data.similar_labels merge if they mean the same class, or keep if they do not."
         )
     if alike and similar == "merge":
@@ -36,7 +37,8 @@ def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
 
 
 def _spelling_key(label: str) -> str | float:
-    return float(label) if _NUMBER.fullmatch(label) and len(label) < 16 else label.casefold()
+    plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
+    return float(plain) if _NUMBER.fullmatch(plain) and len(plain) < 16 else plain
 
 
 def thresholded(labels: pd.Series, threshold: float) -> pd.Series:

@@ -105,11 +105,12 @@ def _read_binary(path: Path, names: Collection[str], header: bool | None) -> Tab
         sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, keep_default_na=False)
     except (OSError, ValueError, KeyError, BadZipFile) as error:
         raise DataError(f"{path} is not a readable {path.suffix[1:]} file: {error}") from None
-    filled = {name: sheet for name, sheet in sheets.items() if not sheet.empty}
-    if len(filled) != 1:
-        raise DataError(f"{path} must have one sheet with data, but has {some_of(filled) or 'none'}.")
-    [sheet] = filled.values()
-    return _from_rows(dict(enumerate(sheet.map(cell_text).to_numpy().tolist(), 1)), path, names, header)
+    found = {name: dict(enumerate(sheet.map(cell_text).to_numpy().tolist(), 1)) for name, sheet in sheets.items()}
+    filled = {name: rows for name, rows in found.items() if rows}
+    with_header = [rows for rows in filled.values() if _find_header(rows, {name_key(name) for name in names})]
+    if len(candidates := with_header or list(filled.values())) != 1:
+        raise DataError(f"{path} must have one sheet with the data, but has {some_of(filled) or 'none'}.")
+    return _from_rows(candidates[0], path, names, header)
 
 
 def _from_rows(rows: Rows, path: Path, names: Collection[str], header: bool | None) -> Table:

@@ -34,7 +34,15 @@ def through_pandas(name, method, **options):
     return name
 
 
+def after_a_sheet_of_notes():
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.DataFrame(["Exported today"]).to_excel(book, sheet_name="Notes", index=False, header=False)
+        through_pandas(book, "to_excel", index=False)
+    return "a.xlsx"
+
+
 FORMS = {
+    "xlsx with notes": after_a_sheet_of_notes,
     "csv": lambda: tiny.write_table("a.csv", ROWS),
     "semicolons": lambda: tiny.write_table("a.csv", ROWS, delimiter=";"),
     "quoted tsv": lambda: tiny.write_table("a.tsv", ROWS, delimiter="\t"),
@@ -107,7 +115,7 @@ def test_typed_labels_become_names():
     assert TextDataModule("a.jsonl").class_names == ["9", "10"]
 
 
-@pytest.mark.parametrize(("usual", "odd"), [("Spam", "spam "), ("1", "01"), ("1", "1.0")])
+@pytest.mark.parametrize(("usual", "odd"), [("Spam", "spam "), ("Spam", "Ｓpam."), ("1", "01"), ("1", "1.0")])
 def test_similar_labels_are_neither_merged_nor_split_without_a_word(usual, odd):
     path = tiny.write_table("a.csv", [(f"text {i}", label) for i, label in enumerate([usual, usual, odd, "2", "2"])])
     with pytest.raises(ImbalanceError, match="differ only in case"):
