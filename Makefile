@@ -13,7 +13,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 demo: $(VENV)/.core
-	$(BIN)/lightning-imbalance fit --config digits --config sabi
+	$(BIN)/lightning-imbalance compare --config digits --methods uniform oversample sabi logit-adjust --out study
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,6 +13,7 @@ from .callbacks.variance_sampling import VarianceSampling as VarianceSampling
 from .callbacks.wandb_report import WandbReport as WandbReport
 from .callbacks.warmup import AdaptiveWarmup as AdaptiveWarmup
 from .callbacks.weighted_sampling import WeightedSampling as WeightedSampling
+from .cli.compare import compare as compare
 from .data.image import ImageDataModule as ImageDataModule
 from .data.tagging import TaggingDataModule as TaggingDataModule
 from .data.text import TextDataModule as TextDataModule
@@ -21,3 +22,6 @@ from .modules.image import ImageClassifier as ImageClassifier
 from .modules.tagger import SequenceTagger as SequenceTagger
 from .modules.text import TextClassifier as TextClassifier
 from .protocols import BatchScores as BatchScores
+from .serving.predictor import Predictor as Predictor
+from .serving.predictor import load as load
+from .serving.storage import export as export

@@ -3,7 +3,7 @@ from tests import tiny
 
 WITHOUT_EXTRAS = """
 import sys
-extras = ("transformers", "timm", "medmnist", "wandb", "datasets", "torchvision", "matplotlib")
+extras = ("transformers", "timm", "medmnist", "wandb", "datasets", "torchvision")
 import lightning_imbalance
 from lightning_imbalance.cli.main import main
 main(["recipes"])

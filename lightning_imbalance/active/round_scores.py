@@ -30,7 +30,8 @@ def labelled_so_far(pool: Pool, examples: TrainingSet, names: list[str]) -> dict
 def scores_on(loader: DataLoader, trainer: Trainer, origin: Origin | None, examples: TrainingSet) -> dict[str, float]:
     """Score the module on a test loader in the middle of a fit. Every rank scores all of it."""
     metric: Any = None
-    with evaluating(trainer.lightning_module):
+    module = trainer.lightning_module
+    with evaluating(module), getattr(module, "full_precision", trainer.precision_plugin.test_step_context)():
         for batch in batches_on_device(trainer, loader, len(loader)):
             labels = field_at(batch, usual_label_path(batch))
             scores = score_batch(trainer, batch, origin)

@@ -126,11 +126,14 @@ def gather_objects(trainer: Trainer, value: Any) -> list[Any]:
     return gathered
 
 
-def real_examples(trainer: Trainer, loaders: Any, batch_idx: int, size: int) -> int:
-    """Count the examples of an evaluation batch that are not the repeats with which DDP pads a shard."""
+def example_positions(trainer: Trainer, loaders: Any, seen: int, size: int) -> torch.Tensor:
+    """Number an evaluation batch's examples over all ranks, leaving out the repeats with which DDP pads a shard.
+
+    ``seen`` is the number of examples in this rank's earlier batches.
+    """
     loader = loaders[0] if isinstance(loaders, list | tuple) else loaders
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    if trainer.world_size == 1 or not isinstance(sampler, torch.utils.data.DistributedSampler):
-        return size
-    own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    return min(max(own - batch_idx * loader.batch_sampler.batch_size, 0), size)
+    positions = torch.arange(seen, seen + size) * trainer.world_size + trainer.global_rank
+    if isinstance(sampler, torch.utils.data.DistributedSampler):
+        return positions[positions < len(sampler.dataset)]  # type: ignore[arg-type]
+    return positions

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_imbalance.errors import ConfigurationError, some_of
+from lightning_imbalance.functional.logits import two_columns
 
 LogitsExtractor = Callable[[nn.Module, Any, Any], Tensor]
 """Called as ``extractor(module, batch, outputs)`` after each training step."""
@@ -54,14 +55,6 @@ class Origin:
                     logits = logits.logit() if self.width == 1 else logits.log()
                 return two_columns(logits)
         return None
-
-
-def two_columns(logits: Tensor) -> Tensor:
-    """Turn a binary model's single logit into one for each class."""
-    if logits.ndim > 1 and logits.shape[-1] > 1:
-        return logits
-    positive = logits.reshape(-1, 1).clamp(-50, 50)  # a saturated sigmoid gives infinity, which softmax cannot take
-    return torch.cat([torch.zeros_like(positive), positive], dim=1)
 
 
 class LogitsReader:

@@ -38,7 +38,9 @@ def score_examples(
         if index == 0:
             path = find_label_field(batch, batches[0], optional=True)
         labels = copy_labels(batch, path, per_word=batches[0].lengths is not None)
-        yield score_batch(trainer, batch if path is None else _blanked(batch, field_at(batch, path)), origin), labels
+        with trainer.precision_plugin.val_step_context():
+            scores = score_batch(trainer, batch if path is None else _blanked(batch, field_at(batch, path)), origin)
+        yield scores, labels
 
 
 def batches_on_device(trainer: Trainer, loader: Iterable[Any], total: int) -> Iterator[Any]:
@@ -55,15 +57,14 @@ def _blanked(batch: Any, labels: Tensor) -> Any:
 def score_batch(trainer: Trainer, batch: Any, origin: Origin | None) -> BatchScores:
     """Get the module's logits and embedding for a batch that is on its device."""
     module = trainer.lightning_module
-    with trainer.precision_plugin.val_step_context():
-        if isinstance(module, ScoresBatches):
-            return module.score_batch(batch)
-        if origin is None:
-            raise ConfigurationError(
-                "Scoring examples outside training needs the submodule that returns the logits, and none was found. "
-                "Give the module a method `score_batch(batch) -> BatchScores`."
-            )
-        return _run_until_logits(module, batch, origin, has_validation_step=trainer.enable_validation)
+    if isinstance(module, ScoresBatches):
+        return module.score_batch(batch)
+    if origin is None:
+        raise ConfigurationError(
+            "Scoring examples outside training needs the submodule that returns the logits, and none was found. "
+            "Give the module a method `score_batch(batch) -> BatchScores`."
+        )
+    return _run_until_logits(module, batch, origin, has_validation_step=trainer.enable_validation)
 
 
 class _LogitsReached(BaseException):  # not an Exception, which the user's step might catch

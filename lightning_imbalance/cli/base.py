@@ -2,10 +2,8 @@
 
 import logging
 import warnings
-from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from typing_extensions import override
 
@@ -77,20 +75,6 @@ class RecipeCLI(LightningCLI):
             self.trainer = self.instantiate_trainer(**overrides)
         except Exception as error:  # Lightning refuses a bad setting with any of several types
             raise ConfigurationError(f"The Trainer's settings do not work: {error}") from error
-
-
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Open a checkpoint without running any code from it, and without reading its tensors yet."""
-    if not Path(path).is_file():
-        raise ConfigurationError(f"The checkpoint {path} is not a file. A run's folder holds best.ckpt and last.ckpt.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged file fails in many ways
-        reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise ConfigurationError(f"{path} is not a checkpoint that can be loaded safely: {reason}") from None
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise ConfigurationError(f"{path} is not a Lightning checkpoint.")
-    return checkpoint
 
 
 def _quieten() -> None:

@@ -1,7 +1,8 @@
-"""The subcommands that use a checkpoint: ``validate``, ``test``, ``predict`` and ``inspect``."""
+"""The subcommands that use a checkpoint: ``validate``, ``test``, ``predict``, ``export`` and ``inspect``."""
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,13 @@ from typing_extensions import override
 
 import lightning_imbalance
 from lightning_imbalance.cli import recipes
-from lightning_imbalance.cli.base import RecipeCLI, read_checkpoint
-from lightning_imbalance.cli.predictions import write_predictions
+from lightning_imbalance.cli.base import RecipeCLI
 from lightning_imbalance.errors import ConfigurationError
-from lightning_imbalance.modules.base import CHECKPOINT_KEY
+from lightning_imbalance.modules.base import TaskModule
+from lightning_imbalance.reports.spreadsheet import write_csv
+from lightning_imbalance.serving import storage
+from lightning_imbalance.serving.predictor import Predictor
 
-DATA_CLASSES = {
-    "TextClassifier": "TextDataModule",
-    "ImageClassifier": "ImageDataModule",
-    "SequenceTagger": "TaggingDataModule",
-}
 # The training data's settings that also hold for a new file.
 _KEPT_FOR_PREDICT = ("text_column", "path_column", "image_size", "batch_size", "tokenizer")
 
@@ -39,8 +37,30 @@ def test(args: list[str]) -> None:
 def predict(args: list[str]) -> None:
     """Label the file or folder --data.path. Classes come as CSV, or JSON Lines if --output ends in .jsonl."""
     cli = CheckpointCLI("predict", predict.__doc__, args)
-    batches = cli.trainer.predict(cli.model, datamodule=cli.datamodule)
-    write_predictions(batches, cli.model, cli.datamodule, cli.output)
+    if not isinstance(cli.model, TaskModule):
+        raise ConfigurationError("`predict` is for this package's modules. For your own, use `Trainer.predict`.")
+    predictor, data, output = Predictor(cli.model.to(cli.trainer.strategy.root_device)), cli.datamodule, cli.output
+    data.serve(cli.model)
+    inputs = data.inputs["input"].tolist()
+    if cli.model.task == "SequenceTagger" or (output is not None and output.suffix == ".jsonl"):
+        records = zip(inputs, predictor.records(data, cli.config["prior"]), strict=True)
+        text = "".join(
+            json.dumps({data.columns.kind: item, **found}, ensure_ascii=False) + "\n" for item, found in records
+        )
+        (sys.stdout.write if output is None else partial(output.write_text, encoding="utf-8"))(text)
+    else:
+        table = predictor.table(data, cli.config["prior"])
+        table.insert(0, data.columns.kind, inputs)
+        write_csv(table, output or sys.stdout)
+
+
+def export(args: list[str]) -> None:
+    """Write the checkpoint into the new folder --output: safetensors weights, preprocessing, calibration and rule."""
+    cli = CheckpointCLI("export", export.__doc__, args)
+    if cli.output is None or not isinstance(cli.model, TaskModule):
+        raise ConfigurationError("`export` needs --output, and a checkpoint of one of this package's modules.")
+    storage.export(cli.model, cli.output)
+    rank_zero_info(f"Exported. Load it with lightning_imbalance.load({str(cli.output)!r}).")
 
 
 def inspect(args: list[str]) -> None:
@@ -54,8 +74,7 @@ def inspect(args: list[str]) -> None:
     model = cli.model.eval().to(cli.trainer.strategy.root_device)
     print(json.dumps(model_cost(model, model.blank_images(64)), indent=2))
     if cli.output is not None:
-        cli.datamodule.trainer = cli.trainer
-        cli.trainer.strategy.connect(model)
+        cli.datamodule.serve(model)
         images, labels = cli.datamodule.examples_of_each_class("test")
         titles = [model.class_names[label] for label in labels]
         draw_attention_maps(images, model.attention_maps(images.to(model.device)), titles, cli.output)
@@ -76,9 +95,9 @@ class CheckpointCLI(RecipeCLI):
         self._checkpoint: dict[str, Any] = {}
         args, _ = recipes.expand(args)
         if (path := _value_of("--ckpt_path", args)) is not None:
-            self._checkpoint = read_checkpoint(path)
-        self._task = self._checkpoint.get(CHECKPOINT_KEY, {}).get("task")
-        if self._task in DATA_CLASSES:
+            self._checkpoint = storage.read_checkpoint(path)
+        self._task = storage.task_of(self._checkpoint)
+        if self._task is not None:
             if any(arg.startswith("--model") for arg in args):
                 raise ConfigurationError("The model comes from the checkpoint, so --model flags cannot change it.")
             args = [f"--config={json.dumps({'data': self._saved_data()})}", *args]
@@ -88,6 +107,10 @@ class CheckpointCLI(RecipeCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         parser.add_argument("--output", type=Path | None, help="The file to write.")
+        if self._command == "predict":
+            parser.add_argument(
+                "--prior", type=dict[Any, float] | None, help="Each class's share where the model is used."
+            )
         parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
 
     @override
@@ -96,21 +119,21 @@ class CheckpointCLI(RecipeCLI):
             raise ConfigurationError("Give the checkpoint with --ckpt_path, such as a run folder's best.ckpt.")
         self.output: Path | None = self.config["output"]
         if self.output is not None:
-            if self.output.exists() and not self.config["overwrite"]:
+            if self.output.is_file() and not self.config["overwrite"]:
                 raise ConfigurationError(f"{self.output} exists. Choose another --output, or pass --overwrite.")
             self.output.parent.mkdir(parents=True, exist_ok=True)
         config = self.config.clone()
         config["trainer"].update(Namespace(callbacks=None, logger=False, enable_checkpointing=False))
-        if self._command in ("predict", "inspect"):
+        if self._command not in ("validate", "test"):
             config["trainer"].update(Namespace(devices=1, num_nodes=1, strategy="auto"))
-            if self.output is None or not sys.stdout.isatty():  # the bar would land among the results
-                config["trainer.enable_progress_bar"] = False
-        settings = config.pop("model") if self._task in DATA_CLASSES else config.get("model")
+        settings = config.get("model") if self._task is None else config.pop("model")
         self.config_init = self.build(config)
-        self.datamodule = self.config_init.get("data")
-        self.model = self.config_init.get("model") or self._rebuilt_model(settings)
-        self.model.on_load_checkpoint(self._checkpoint)
-        self.model.load_state_dict(self._checkpoint["state_dict"])
+        self.datamodule, self.model = self.config_init.get("data"), self.config_init.get("model")
+        if self.model is None:
+            self.model = storage.restore_module(self._checkpoint, **_own_backbone(settings))
+        else:
+            self.model.on_load_checkpoint(self._checkpoint)
+            self.model.load_state_dict(self._checkpoint["state_dict"])
         self.make_trainer()
 
     @override
@@ -121,16 +144,13 @@ class CheckpointCLI(RecipeCLI):
         saved = self._checkpoint.get("datamodule_hyper_parameters", {})
         if self._command == "predict":
             saved = {name: saved[name] for name in _KEPT_FOR_PREDICT if name in saved}
-        return {"class_path": f"lightning_imbalance.{DATA_CLASSES[self._task]}", "init_args": saved}
+        return {"class_path": f"lightning_imbalance.{storage.DATA_CLASSES[str(self._task)]}", "init_args": saved}
 
-    def _rebuilt_model(self, settings: Namespace | None) -> Any:
-        if self._task not in DATA_CLASSES:
-            raise ConfigurationError("The checkpoint is not of one of our modules. Give its --config too.")
-        arguments = dict(self._checkpoint["hyper_parameters"])
-        # A checkpoint never names code to import, so a backbone of the user's own has to come from their config.
-        if settings is not None and isinstance(backbone := settings.get("init_args.backbone"), Namespace):
-            arguments["backbone"] = instantiate_class((), backbone.as_dict())
-        return getattr(lightning_imbalance, self._task)(**arguments)
+
+def _own_backbone(settings: Namespace | None) -> dict[str, Any]:
+    """A checkpoint never names code to import, so a backbone of the user's own has to come from their config."""
+    backbone = None if settings is None else settings.get("init_args.backbone")
+    return {"backbone": instantiate_class((), backbone.as_dict())} if isinstance(backbone, Namespace) else {}
 
 
 def _value_of(flag: str, args: list[str]) -> str | None:

@@ -1,10 +1,9 @@
 """The ``fit`` subcommand."""
 
-import sys
 import time
+from pathlib import Path
 from typing import Any
 
-from jsonargparse import Namespace
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
@@ -17,80 +16,114 @@ from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.wandb_report import WandbReport
 from lightning_imbalance.cli import recipes
-from lightning_imbalance.cli.base import RecipeCLI, read_checkpoint
+from lightning_imbalance.cli.base import RecipeCLI
+from lightning_imbalance.cli.hardware import peak_megabytes, reset_peak_memory
 from lightning_imbalance.cli.run_folder import RunFolder
+from lightning_imbalance.cli.wandb_setup import prepare_wandb
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError
-from lightning_imbalance.extras import require
-from lightning_imbalance.modules.base import CHECKPOINT_KEY
+from lightning_imbalance.metrics.scores import lower_is_better
+from lightning_imbalance.serving.storage import read_checkpoint
 
 
 def fit(args: list[str]) -> None:
     """Train, then test the best checkpoint. --config takes the name of a bundled recipe, or a path."""
-    cli = FitCLI(*recipes.expand(args))
-    started = time.perf_counter()
-    try:
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config["ckpt_path"], weights_only=True)
-    except MisconfigurationException as error:
-        raise ConfigurationError(str(error)) from error
-    if not cli.trainer.fast_dev_run:  # type: ignore[attr-defined]
-        cli.report(time.perf_counter() - started)
-    for logger in cli.trainer.loggers:
-        if isinstance(logger, WandbLogger):
-            logger.experiment.finish()
+    args, names = recipes.expand(args)
+    cli = FitCLI(args)
+    resumed = cli.config["ckpt_path"]
+    cli.prepare(RunFolder.choose(cli.config["trainer.default_root_dir"], names, resumed))
+    cli.train(resumed)
 
 
 class FitCLI(RecipeCLI):
-    """Adds the run's folder, its checkpoints and its CSV log to what the config asks for."""
+    """One run. Making it only parses the arguments; :meth:`prepare` builds what they name."""
 
-    def __init__(self, args: list[str], recipe_names: list[str]) -> None:
-        self._recipe_names = recipe_names
+    def __init__(self, args: list[str]) -> None:
         super().__init__("fit", fit.__doc__, args)
 
     @override
     def instantiate_classes(self) -> None:
         if self.config.get("model") is None:
             raise ConfigurationError("No task was given. Start with --config text, image or tagging, for example.")
-        config, resumed = self.config.clone(), self.config["ckpt_path"]
-        if resumed is not None:
-            read_checkpoint(resumed)
-        self.folder = RunFolder.choose(config["trainer.default_root_dir"], self._recipe_names, resumed)
-        loggers = config["trainer.logger"]
-        for logger in loggers if isinstance(loggers, list) else [loggers]:
-            if isinstance(logger, Namespace) and logger["class_path"].endswith("WandbLogger"):
-                _prepare_wandb(logger["init_args"], self.folder)
+        if self.config["ckpt_path"] is not None:
+            read_checkpoint(self.config["ckpt_path"])
+
+    def config_text(self, **changes: Any) -> str:
+        """Give the whole config, as one that repeats the run from its start."""
+        config = self.config.clone()
+        for key, value in {"ckpt_path": None, **changes}.items():
+            if key in config:
+                config[key] = value
+        return self.parser.dump(config, skip_none=False)
+
+    def prepare(self, folder: RunFolder, wandb_group: str | None = None) -> None:
+        """Read the data and build the model. Nothing is written yet."""
+        self.folder, config = folder, self.config.clone()
+        prepare_wandb(config["trainer.logger"], folder.path, wandb_group)
         self.config_init = self.build(config)
         self.datamodule, self.model = self.config_init.get("data"), self.config_init["model"]
+
+    def train(self, resumed: str | Path | None = None, verbose: bool = True) -> None:
+        """Fit, then test the best checkpoint and write the results."""
+        self._begin()
+        reset_peak_memory()
+        started = time.perf_counter()
+        try:
+            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=resumed, weights_only=True)
+            cost = {"fit_seconds": round(time.perf_counter() - started, 1), "peak_megabytes": peak_megabytes()}
+            if path := self._best.best_model_path or self._last.best_model_path:
+                self.folder.write_hard_examples(Coordinator.of(self.trainer), self.datamodule)
+                self._report(path, cost, verbose)
+            elif not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+                rank_zero_info("No checkpoint was saved, so there is nothing to test.")
+        except MisconfigurationException as error:
+            raise ConfigurationError(str(error)) from error
+        finally:
+            self._finish_wandb()
+
+    def adjust(self, trained: RunFolder) -> None:
+        """Score another run's best checkpoint with this config's logit adjustment, in place of training."""
+        self._begin()
+        self.model.load_state_dict(read_checkpoint(trained.path / "best.ckpt")["state_dict"])
+        self.model.adjust_logits()
+        try:
+            self.trainer.validate(self.model, datamodule=self.datamodule, verbose=False)
+            self.trainer.save_checkpoint(self.folder.path / "best.ckpt")
+            kept = {
+                name: trained.results()[name]
+                for name in ("best_epoch", "after_warmup", "fit_seconds", "peak_megabytes")
+            }
+            self._report(
+                self.folder.path / "best.ckpt", {**kept, "trained_as": trained.path.parent.name}, verbose=False
+            )
+        finally:
+            self._finish_wandb()
+
+    def _begin(self) -> None:
         loggers = self._loggers()
         self.make_trainer(logger=loggers, callbacks=self._callbacks(loggers), default_root_dir=self.folder.path)
-        self.config["ckpt_path"] = None  # the saved config repeats the run from its start
-        self.folder.begin(self.parser.dump(self.config, skip_none=False), self.datamodule)
-        self.config["ckpt_path"] = resumed
+        self.folder.begin(self.config_text(), self.datamodule)
 
-    def report(self, seconds: float) -> None:
-        """Test the best checkpoint and write the results."""
-        trainer = self.trainer
-        path = self.best.best_model_path or self.last.best_model_path
-        if not path:
-            rank_zero_info("No checkpoint was saved, so there is nothing to test.")
-            return
-        results: dict[str, Any] = {}
+    def _report(self, path: str | Path, facts: dict[str, Any], verbose: bool) -> None:
+        tested = {}
         if self._has_test_data():
-            results |= trainer.test(self.model, datamodule=self.datamodule, ckpt_path=path, weights_only=True)[0]
-        if trainer.is_global_zero:
-            checkpoint = read_checkpoint(path)
-            results |= {
-                f"val/{name}": value for name, value in checkpoint.get(CHECKPOINT_KEY, {}).get("val", {}).items()
+            [tested] = self.trainer.test(self.model, None, path, verbose, self.datamodule, weights_only=True)
+        if self.trainer.is_global_zero:
+            checkpoint, run = read_checkpoint(path), Coordinator.of(self.trainer)
+            after_warmup = None
+            if run is not None and "warmup" in run.parts:
+                after_warmup = checkpoint["callbacks"][run.state_key]["progress"]["weighted_batches"] > 0
+            run_facts = {
+                "monitor": self.config["monitor"],
+                "after_warmup": after_warmup,
+                "precision": self.trainer.precision,
             }
-            results |= {
-                "best_epoch": checkpoint["epoch"],
-                "after_warmup": _after_warmup(checkpoint, Coordinator.of(trainer)),
-                "fit_seconds": round(seconds, 1),
-                "parameters": sum(parameter.numel() for parameter in self.model.parameters()),
-                "precision": trainer.precision,
-                "notes": getattr(self.datamodule, "notes", []),
-            }
-            self.folder.finish(results, getattr(self.model, "scores", {}).get("test"))
+            self.folder.finish(checkpoint, self.model, self.datamodule, {**tested, **run_facts, **facts})
+
+    def _finish_wandb(self) -> None:
+        for logger in self.trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.experiment.finish()
 
     def _has_test_data(self) -> bool:
         if isinstance(self.datamodule, SplitDataModule):
@@ -107,39 +140,17 @@ class FitCLI(RecipeCLI):
     def _callbacks(self, loggers: list[Any]) -> list[Callback]:
         given = self.config_init["trainer.callbacks"] or []
         given = given if isinstance(given, list) else [given]
-        monitor, patience = self.config["monitor"], self.config["patience"]
-        mode = "min" if "loss" in monitor else "max"
+        monitor, patience, folder = self.config["monitor"], self.config["patience"], self.folder.path
+        mode = "min" if lower_is_better(monitor) else "max"
         # A monitored callback moves its last.ckpt only when the score improves, so the last has its own.
-        self.best = ModelCheckpoint(self.folder.path, "best", monitor, mode=mode, enable_version_counter=False)
-        self.last = ModelCheckpoint(
-            self.folder.path, "last", save_on_train_epoch_end=True, enable_version_counter=False
-        )
-        added: list[Callback] = [] if self.config["trainer.enable_checkpointing"] is False else [self.best, self.last]
+        self._best = ModelCheckpoint(folder, "best", monitor, mode=mode, enable_version_counter=False)
+        self._last = ModelCheckpoint(folder, "last", save_on_train_epoch_end=True, enable_version_counter=False)
+        added: list[Callback] = [] if self.config["trainer.enable_checkpointing"] is False else [self._best, self._last]
         if patience is not None:
             added.append(EarlyStopping(monitor, patience=patience, mode=mode))
         if any(isinstance(logger, WandbLogger) for logger in loggers):
             added.append(WandbReport())
         for callback in given:
             if isinstance(callback, ActiveLearningLoop):
-                callback.output_dir = callback.output_dir or str(self.folder.path)
+                callback.output_dir = callback.output_dir or str(folder)
         return [*added, *given]
-
-
-def _after_warmup(checkpoint: dict[str, Any], run: Coordinator | None) -> bool | None:
-    if run is None or "warmup" not in run.parts:
-        return None
-    return checkpoint["callbacks"][run.state_key]["progress"]["weighted_batches"] > 0
-
-
-def _prepare_wandb(arguments: Namespace, folder: RunFolder) -> None:
-    wandb = require("wandb", "wandb")
-    if arguments["save_dir"] == ".":
-        arguments["save_dir"] = str(folder.path)
-    arguments["name"] = arguments["name"] or folder.path.name
-    mode = arguments.get("mode") or wandb.setup().settings.mode
-    online = not arguments["offline"] and mode not in ("offline", "dryrun", "disabled")
-    # With nobody at the terminal, W&B's prompt for a key would wait for ever.
-    if online and not sys.stdin.isatty() and not wandb.login(timeout=1, verify=False):
-        raise ConfigurationError(
-            "Weights & Biases has no API key. Run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline."
-        )

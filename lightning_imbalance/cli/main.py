@@ -10,9 +10,11 @@ from lightning_imbalance.errors import ImbalanceError
 # Each subcommand's module, function and summary.
 COMMANDS = {
     "fit": ("fit", "fit", "train, then test the best checkpoint, in a new run folder"),
+    "compare": ("compare", "main", "run several methods on one task, and write a report"),
     "validate": ("evaluate", "validate", "score a checkpoint on the validation split"),
     "test": ("evaluate", "test", "score a checkpoint on the test split"),
     "predict": ("evaluate", "predict", "label a file with a checkpoint"),
+    "export": ("evaluate", "export", "write a checkpoint as a folder that loads offline, without a Trainer"),
     "inspect": ("evaluate", "inspect", "measure an image model's cost, and draw its attention maps"),
     "recipes": ("recipes", "show", "list the bundled recipes, or print one"),
 }

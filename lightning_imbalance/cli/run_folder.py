@@ -1,9 +1,8 @@
-"""The folder that holds one run's config, checkpoints, logs and results."""
+"""Writes the folder that holds one run's config, checkpoints, logs and results."""
 
 import json
 import math
 import secrets
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -12,17 +11,19 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from lightning_imbalance.metrics import Scores
+from lightning_imbalance.callbacks.coordinator import Coordinator
+from lightning_imbalance.callbacks.history import PredictionHistory
+from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.modules.base import CHECKPOINT_KEY, TaskModule
+from lightning_imbalance.reports.hard_examples import hard_examples
+from lightning_imbalance.reports.intervals import score_intervals
+from lightning_imbalance.reports.predictions import evaluated_table
+from lightning_imbalance.reports.saved_run import RUN_FORMAT, SavedRun
 from lightning_imbalance.reports.spreadsheet import write_csv
 
-RUN_FORMAT = 1
 
-
-@dataclass
-class RunFolder:
+class RunFolder(SavedRun):
     """A run's folder. Only rank 0 writes to it, so the other ranks need not agree on its name."""
-
-    path: Path
 
     @classmethod
     def choose(cls, root: str | Path, recipe_names: list[str], resumed: str | None) -> "RunFolder":
@@ -38,24 +39,62 @@ class RunFolder:
         return next(name for name in names if not (self.path / name / "metrics.csv").exists())
 
     @rank_zero_only
-    def begin(self, config: str, datamodule: Any) -> None:
+    def begin(self, config: str, data: Any) -> None:
         """Write what is known before training."""
         logs = self.path / self.log_subfolder()
         logs.mkdir(parents=True, exist_ok=True)
         (logs / "config.yaml").write_text(config, "utf-8")
-        conflicts = getattr(datamodule, "conflicts", None)
+        conflicts = getattr(data, "conflicts", None)
         if conflicts is not None and not conflicts.empty:
             write_csv(conflicts, self.path / "conflicts.csv")
         rank_zero_info(f"Run folder: {self.path}")
 
-    def finish(self, results: dict[str, Any], scores: Scores | None) -> None:
-        """Write ``metrics.json`` and ``per_class.csv``, and say what the reader must know."""
+    @rank_zero_only
+    def write_hard_examples(self, run: Coordinator | None, data: Any) -> None:
+        """Write what a classifier's prediction history says at the end of training, if one was kept."""
+        if run is None or not isinstance(data, SplitDataModule) or run.plan.examples.lengths is not None:
+            return
+        if (history := run.find(PredictionHistory)) is not None and history.predictions is not None:
+            rows = data.served_rows("train").iloc[run.plan.examples.rows.numpy()]
+            table = hard_examples(rows, history.predictions, run.plan.examples.labels, data.served_class_names)
+            write_csv(table, self.path / "hard_examples.csv")
+
+    def finish(self, checkpoint: dict[str, Any], model: Any, data: Any, facts: dict[str, Any]) -> None:
+        """Write the results of the tested checkpoint, ``metrics.json`` last, and say what the reader must know."""
+        validated = checkpoint.get(CHECKPOINT_KEY, {}).get("val", {})
+        results = {
+            "format": RUN_FORMAT,
+            "best_epoch": checkpoint["epoch"],
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            **facts,
+            **{f"val/{name}": value for name, value in validated.items()},
+            "notes": [*getattr(data, "notes", []), *(model.notes(validated) if isinstance(model, TaskModule) else [])],
+        }
+        if isinstance(model, TaskModule) and "test" in model.scores:
+            results |= self._write_test_tables(model, data)
         defined = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in results.items()}
-        (self.path / "metrics.json").write_text(json.dumps({"format": RUN_FORMAT, **defined}, indent=2) + "\n", "utf-8")
-        if scores is not None:
-            write_csv(pd.DataFrame(scores.per_class), self.path / "per_class.csv")
-        if results["after_warmup"] is False:
-            rank_zero_info("The best checkpoint is from the warm-up, so its scores are those of plain shuffling.")
-        for note in results["notes"]:
-            rank_zero_info(note)
-        rank_zero_info(f"Results: {self.path / 'metrics.json'}")
+        draft = self.path / "metrics.json.part"
+        draft.write_text(json.dumps(defined, indent=2, ensure_ascii=False) + "\n", "utf-8")
+        draft.replace(self.path / "metrics.json")
+        _announce(results, self.path / "metrics.json")
+
+    def _write_test_tables(self, model: TaskModule, data: Any) -> dict[str, Any]:
+        scores = model.scores["test"]
+        write_csv(pd.DataFrame(scores.per_class), self.path / "per_class.csv")
+        if not isinstance(data, SplitDataModule):
+            return {}
+        predictions = evaluated_table(data.served_rows("test"), scores.per_example, model.class_names)
+        write_csv(predictions, self.path / "test_predictions.csv")
+        positive = getattr(getattr(model, "operating_point", None), "name", None)
+        intervals = {f"test/{name}": bounds for name, bounds in score_intervals(predictions, positive).items()}
+        return {"intervals": intervals, "positive_class": positive, "train_counts": data.train_counts()}
+
+
+def _announce(results: dict[str, Any], path: Path) -> None:
+    for name, (low, high) in results.get("intervals", {}).items():
+        rank_zero_info(f"{name}: {results[name]:.4f} (95% interval {low:.4f} to {high:.4f})")
+    if results["after_warmup"] is False:
+        rank_zero_info("The best checkpoint is from the warm-up, so its scores are those of plain shuffling.")
+    for note in results["notes"]:
+        rank_zero_info(note)
+    rank_zero_info(f"Results: {path}")

@@ -1,5 +1,6 @@
 """What the DataModules of the three tasks share."""
 
+import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ class SplitDataModule(LightningDataModule):
         val_fraction: The share of the remaining rows to validate on, if no validation split is given.
         split_seed: Seeds the split. It is apart from the training seed, so that runs can share a split.
         resplit: Pool the given splits and split them anew.
+        fold: ``(k, n)`` pools the given splits, cuts them into n folds and tests on fold k, counted from 0.
         overlap: What to do with a row whose text or group is also in a later given split.
         encoding: That of text files.
         batch_size: Examples in a training batch, on each device. Evaluation takes twice as many.
@@ -48,6 +50,7 @@ class SplitDataModule(LightningDataModule):
         val_fraction: float = 0.1,
         split_seed: int = 0,
         resplit: bool = False,
+        fold: tuple[int, int] | None = None,
         overlap: Overlap = "drop",
         encoding: str = "utf-8",
         batch_size: int = 32,
@@ -64,7 +67,7 @@ class SplitDataModule(LightningDataModule):
         self.path = path
         self.given_paths = {"val": val_path, "test": test_path}
         self.remote_files = remote_files or []
-        self.splitter = Splitter(val_fraction, test_fraction, split_seed, resplit, overlap)
+        self.splitter = Splitter(val_fraction, test_fraction, split_seed, resplit, overlap, fold)
         self.encoding = encoding
         self.batch_size = batch_size
         self.num_workers = num_workers
@@ -75,12 +78,18 @@ class SplitDataModule(LightningDataModule):
     # What a task supplies
 
     def read_rows(self) -> pd.DataFrame:
-        """Read all rows, with the columns that :meth:`Splitter.split` needs."""
+        """Read all rows, each with an ``id`` and the columns that :meth:`Splitter.split` needs."""
         raise NotImplementedError
 
     def read_inputs(self) -> pd.DataFrame:
         """Read the unlabelled rows at ``path``."""
         raise NotImplementedError
+
+    def input_rows(self, inputs: list[Any]) -> pd.DataFrame:
+        """Turn inputs in memory into rows like those of :meth:`read_inputs`."""
+        if not all(isinstance(text, str) for text in inputs):
+            raise DataError("Every input must be a text.")
+        return pd.DataFrame({"input": inputs})
 
     def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
         """Prepare one split's rows, or those of :meth:`read_inputs` for the split "predict"."""
@@ -116,11 +125,25 @@ class SplitDataModule(LightningDataModule):
     @property
     def module(self) -> Any:
         """The module that this data is being served to, if any."""
-        return None if self.trainer is None else self.trainer.lightning_module
+        return self._served_module if self.trainer is None else self.trainer.lightning_module
+
+    def serve(self, module: Any) -> None:
+        """Prepare data for a module, whose tokenizer or image size may be its own. A Trainer does this by itself."""
+        if module is not self._served_module:
+            self._datasets, self._served_module = {}, module
+
+    def fingerprint(self) -> str:
+        """Digest the rows and their splits, to tell whether the data has changed."""
+        described = self.rows.filter(["id", "split", "label", "content", "group", "tags"])
+        return hashlib.sha256(described.to_json().encode()).hexdigest()
 
     def has_split(self, split: str) -> bool:
         """Tell whether a split has any rows."""
         return bool((self.rows["split"] == split).any())
+
+    def train_counts(self) -> dict[str, int]:
+        """Count the training examples of each class."""
+        return self.rows["label"][self.rows["split"] == "train"].value_counts().to_dict()
 
     def note(self, text: str) -> None:
         """Print a note, and keep it for the results."""
@@ -153,14 +176,19 @@ class SplitDataModule(LightningDataModule):
 
     def dataset(self, split: str) -> Dataset:
         """Give a split's data set, made on first use."""
-        if self._served_module is not self.module:  # another model may have another tokenizer or image size
-            self._datasets, self._served_module = {}, self.module
+        self.serve(self.module)
         if split not in self._datasets:
             rows = self.inputs if split == "predict" else self.rows[self.rows["split"] == split]
             if rows.empty:
                 raise DataError(f"There are no {split} examples. Give more data, or a {split} file or fraction.")
             self._datasets[split] = self.make_dataset(rows, split)
         return self._datasets[split]
+
+    def served_rows(self, split: str) -> pd.DataFrame:
+        """Give a split's rows in the order of its data set."""
+        rows = self.rows[self.rows["split"] == split]
+        order = getattr(self.dataset(split), "order", None)
+        return rows if order is None else rows.iloc[order]
 
     def loader(self, split: str) -> DataLoader:
         """Make a split's loader."""

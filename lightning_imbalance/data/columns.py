@@ -1,6 +1,7 @@
 """Decides which columns of a table hold the input and the label."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
@@ -39,12 +40,17 @@ class Columns:
         return TEXT_NAMES if self.kind == "text" else PATH_NAMES
 
     def labelled_rows(self, table: Table, header: bool | None) -> pd.DataFrame:
-        """Give ``input``, ``label``, ``group``, ``split`` and ``where`` of every row that has an input and a label."""
+        """Give ``input``, ``label``, ``group``, ``split``, ``id`` and ``where`` of every row with input and label."""
         input_column, label_column = self._choose(table)
         rows = pd.DataFrame({"input": table.text(input_column), "label": table.text(label_column)})
         rows["group"] = table.text(table.require(self.group)).str.strip() if self.group else ""
         rows["split"] = _given_splits(table)
         rows["where"] = f"{table.source}:" + rows.index.astype(str)
+        rows["id"] = (
+            table.text(own_ids)
+            if (own_ids := table.find("id"))
+            else f"{Path(table.source).name}:" + rows.index.astype(str)
+        )
         for column, what in (("label", "label"), ("input", self.kind)):
             if (empty := rows[column].str.strip() == "").any():
                 lines = some_of(rows.index[empty].tolist())

@@ -1,5 +1,6 @@
 """Images with one class each."""
 
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
@@ -94,6 +96,7 @@ class ImageDataModule(SplitDataModule):
     def read_rows(self) -> pd.DataFrame:
         rows = self._read_source()
         rows["content"] = rows["input"] if "image" not in rows else ""  # a table may list a file twice
+        rows["id"] = rows["id"].fillna(rows["input"]) if "id" in rows else rows["input"]
         if self.columns.group and (rows["group"] == "").all():
             raise DataError(
                 f"There is no column {self.columns.group!r} to take groups from. Give a table of paths, labels and "
@@ -116,10 +119,17 @@ class ImageDataModule(SplitDataModule):
         return _existing_files(names, source).to_frame("input")
 
     @override
+    def input_rows(self, inputs: list[Any]) -> pd.DataFrame:
+        if all(isinstance(item, np.ndarray) for item in inputs) and len({item.shape for item in inputs}) == 1:
+            return _array_rows({"input": image_arrays.checked(np.stack(inputs), np.zeros(len(inputs)), "input")})
+        sources = [Image.fromarray(item) if isinstance(item, np.ndarray) else item for item in inputs]
+        return pd.DataFrame({"input": pd.Series(dict(enumerate(sources)), dtype=object)})
+
+    @override
     def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
         labels = None if split == "predict" else torch.from_numpy(class_ids(rows["label"], self.served_class_names))
         classes = [] if labels is None else self.served_class_names
-        sources = (rows["image"].fillna(rows["input"]) if "image" in rows else rows["input"]).tolist()
+        sources = _sources(rows)
         if isinstance(sources[0], np.ndarray):
             return Images(sources, labels, classes)
         if (size := self.image_size or getattr(self.module, "image_size", None)) is None:
@@ -129,6 +139,14 @@ class ImageDataModule(SplitDataModule):
             results = pool.map((lambda source: decode_image(source, size)) if cached else check_image, sources)
             decoded = list(tqdm(results, f"Reading the {split} images", len(sources), leave=False, delay=2))
         return Images(decoded if cached else sources, labels, classes, size)
+
+    @override
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(super().fingerprint().encode())
+        for source in _sources(self.rows):
+            file = Path(source).stat() if isinstance(source, str) else None
+            digest.update(bytes(source) if file is None else f"{file.st_size} {file.st_mtime_ns}".encode())
+        return digest.hexdigest()
 
     def examples_of_each_class(self, split: str, limit: int = 16) -> tuple[Tensor, list[int]]:
         """Give the first image of each of a split's classes, with its label."""
@@ -199,6 +217,10 @@ class Images(Dataset):
         pixels = source if isinstance(source, np.ndarray) else decode_image(source, self._size)
         extra = {"index": index} if self.labels is None else {"labels": self.labels[index]}
         return {"images": torch.from_numpy(pixels).permute(2, 0, 1), **extra}
+
+
+def _sources(rows: pd.DataFrame) -> list[Any]:
+    return (rows["image"].fillna(rows["input"]) if "image" in rows else rows["input"]).tolist()
 
 
 def _array_rows(arrays: image_arrays.Arrays) -> pd.DataFrame:

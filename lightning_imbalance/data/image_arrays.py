@@ -43,7 +43,7 @@ def read_npz(path: Path) -> Arrays:
             raise DataError(f"{path} holds Python objects, which need pickle to load. Save plain arrays.") from None
         raise DataError(f"{path} is not a readable npz file: {error}") from None
     return {
-        split: _checked(images, labels, f"{path}: {split}") for split, (images, labels) in loaded.items() if len(labels)
+        split: checked(images, labels, f"{path}: {split}") for split, (images, labels) in loaded.items() if len(labels)
     }
 
 
@@ -51,7 +51,8 @@ def _keys(split: str) -> tuple[str, str]:
     return f"{split}_images", f"{split}_labels"
 
 
-def _checked(images: np.ndarray, labels: np.ndarray, where: str) -> tuple[np.ndarray, np.ndarray]:
+def checked(images: np.ndarray, labels: np.ndarray, where: str) -> tuple[np.ndarray, np.ndarray]:
+    """Bring images to ``(images, height, width, channels)`` and labels to one column, or say what is wrong."""
     shape = images.shape
     if images.ndim == 3:
         images = images[..., None]

@@ -13,6 +13,7 @@ from lightning_imbalance.data.files import exact_split, visible_entries
 from lightning_imbalance.errors import DataError, some_of
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
+Source = str | Path | bytes | Image.Image
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # none of which runs another program
 _UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
@@ -57,15 +58,16 @@ def read_class_folders(root: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["input", "label"]).assign(group="", split="")
 
 
-def check_image(source: str | bytes) -> None:
+def check_image(source: Source) -> None:
     """Refuse a file whose header is not an image's, without decoding it."""
     try:
-        _open(source).close()
+        with _open(source):
+            pass
     except _UNREADABLE as error:
         raise _unreadable(source, error) from None
 
 
-def decode_image(source: str | bytes, size: int) -> np.ndarray:
+def decode_image(source: Source, size: int) -> np.ndarray:
     """Give an image upright, as ``(size, size, 3)`` uint8."""
     try:
         with _open(source) as image:
@@ -76,7 +78,9 @@ def decode_image(source: str | bytes, size: int) -> np.ndarray:
         raise _unreadable(source, error) from None
 
 
-def _open(source: str | bytes) -> Image.Image:
+def _open(source: Source) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source.copy()  # closing it must not close the caller's
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # the error at twice the size stays
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
 
@@ -91,6 +95,6 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _unreadable(source: str | bytes, error: Exception) -> DataError:
-    name = "An image of the data set" if isinstance(source, bytes) else source
+def _unreadable(source: Source, error: Exception) -> DataError:
+    name = source if isinstance(source, str | Path) else "One of the inputs"
     return DataError(f"{name} cannot be read as an image: {error}")

@@ -26,5 +26,8 @@ def read_pan_problem(folder: Path, encoding: str) -> pd.DataFrame:
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise DataError(f"{truth} is not PAN's ground truth: {error!r}") from None
     files += [(folder / "unknown" / name, author, "test") for name, author in answers.items() if author in authors]
-    rows = [(read_text(file, encoding), author, split, "", str(file)) for file, author, split in files]
-    return pd.DataFrame(rows, columns=["input", "label", "split", "group", "where"])
+    rows = [
+        (read_text(file, encoding), author, split, "", str(file), f"{file.parent.name}/{file.name}")
+        for file, author, split in files
+    ]
+    return pd.DataFrame(rows, columns=["input", "label", "split", "group", "where", "id"])

@@ -30,7 +30,7 @@ class Sentences(Dataset):
         tags: The tag ids of all sentences, end to end.
         tag_names: The name of each id.
         tokenizer: Its ``model_max_length`` is the size of a window.
-        indices: Each sentence's place in the input, if there are no tags.
+        order: Each sentence's place in the input.
     """
 
     def __init__(
@@ -39,12 +39,12 @@ class Sentences(Dataset):
         tags: Tensor | None,
         tag_names: list[str],
         tokenizer: Any,
-        indices: Sequence[int] = (),
+        order: Sequence[int] | np.ndarray,
     ) -> None:
         self.tags = tags
         self.tag_names = tag_names
         self.lengths = torch.tensor([len(words) for words in sentences])
-        self._indices = indices
+        self.order = order
         self._pad_id = tokenizer.pad_token_id or 0
         self._prefix, self._suffix = _special_tokens(tokenizer)
         self._room = tokenizer.model_max_length - len(self._prefix) - len(self._suffix)
@@ -64,7 +64,7 @@ class Sentences(Dataset):
         for start, end, own in windows_over(bounds, self._room):
             windows.append(torch.cat([self._prefix, self.pieces[bounds[start] : bounds[end]], self._suffix]))
             places.append(bounds[own] - bounds[start] + len(self._prefix))
-        extra = {"index": self._indices[index]} if self.tags is None else {"labels": self.tags[first:last]}
+        extra = {"index": self.order[index]} if self.tags is None else {"labels": self.tags[first:last]}
         return {"windows": windows, "places": places, **extra}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Tensor]:

@@ -1,6 +1,8 @@
 """The one way to split: stratified, seeded, and without parting rows that belong together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -24,9 +26,12 @@ class Splitter:
     seed: int = 0
     resplit: bool = False
     overlap: Overlap = "drop"
+    fold: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_choice("overlap", self.overlap, ("drop", "keep"))
+        if self.fold is not None and not 0 <= self.fold[0] < self.fold[1] > 1:
+            raise ConfigurationError("`fold` is a fold's number from 0, and then the number of folds: two or more.")
         if not (0 <= self.val_fraction < 1 and 0 <= self.test_fraction < 1):
             raise ConfigurationError("`val_fraction` and `test_fraction` must be at least 0 and below 1.")
 
@@ -37,7 +42,10 @@ class Splitter:
         that share a group or their content belong together; "" in either ties a row to nothing.
         """
         rows = rows.reset_index(drop=True)
-        rows = rows.assign(split="train") if self.resplit else self._without_overlap(rows)
+        if self.fold is not None:
+            rows = rows.assign(split=self._assign(rows, partial(_deal_fold, fold=self.fold)))
+        else:
+            rows = rows.assign(split="train") if self.resplit else self._without_overlap(rows)
         given = set(rows["split"])
         if "train" not in given:
             raise DataError("No training rows are left: each is in, or tied to a row in, validation or test.")
@@ -45,7 +53,8 @@ class Splitter:
         val = 0.0 if "val" in given else self.val_fraction * (1 - test)
         if test or val:
             pool = rows["split"] == "train"
-            rows.loc[pool, "split"] = self._carve(rows[pool], {"test": test, "val": val})
+            fractions = {split: fraction for split, fraction in {"test": test, "val": val}.items() if fraction}
+            rows.loc[pool, "split"] = self._assign(rows[pool], partial(_deal, fractions=fractions))
         return rows
 
     def _without_overlap(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -68,8 +77,8 @@ class Splitter:
                 rows = rows if self.overlap == "keep" else rows[~earlier]
         return rows
 
-    def _carve(self, rows: pd.DataFrame, fractions: dict[str, float]) -> np.ndarray:
-        fractions = {split: fraction for split, fraction in fractions.items() if fraction}
+    def _assign(self, rows: pd.DataFrame, deal: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Give each row a split, by letting ``deal`` share out each class's shuffled bundles, given their sizes."""
         labels, names = pd.factorize(rows["label"], sort=True)
         bundles = _bundles(rows)
         # A bundle is split along with its rarest class.
@@ -80,20 +89,19 @@ class Splitter:
         shuffled = np.random.default_rng(self.seed).permutation(len(sizes))
         for places in pd.Series(shuffled).groupby(strata[shuffled]).indices.values():
             members = shuffled[places]
-            if len(members) > len(fractions):
-                assigned[members] = _deal(sizes[members], fractions)
+            assigned[members] = deal(sizes[members])
         untrained = ~np.isin(labels, labels[assigned[bundles] == "train"])
         assigned[bundles[untrained]] = "train"
         splits = assigned[bundles]
-        if len(small := np.setdiff1d(labels, labels[splits != "train"])):
+        if self.fold is None and len(small := np.setdiff1d(labels, labels[splits != "train"])):
             rank_zero_info(f"Too small to split, so only in training: the class(es) {some_of(names[small])}.")
         return splits
 
 
 def long_tailed(rows: pd.DataFrame, class_names: list[str], factor: float, splitter: Splitter) -> pd.DataFrame:
     """Keep ``int(n_max * factor ** (-i / (K - 1)))`` training rows of class i. The test rows are set aside first."""
-    if factor < 1 or splitter.resplit:
-        raise ConfigurationError("`imbalance_factor` must be 1 or more, and does not go with `resplit`.")
+    if factor < 1 or splitter.resplit or splitter.fold:
+        raise ConfigurationError("`imbalance_factor` must be 1 or more, and goes with neither `resplit` nor folds.")
     if not (rows["split"] == "test").any():
         rows = replace(splitter, val_fraction=0.0).split(rows)
     pool = rows[rows["split"] == "train"].sample(frac=1, random_state=splitter.seed)["label"]
@@ -117,6 +125,8 @@ def _bundles(rows: pd.DataFrame) -> np.ndarray:
 def _deal(sizes: np.ndarray, fractions: dict[str, float]) -> np.ndarray:
     """Cut a shuffled run of bundles at the fractions, with at least one bundle for every split."""
     dealt = np.full(len(sizes), "train", dtype=object)
+    if len(sizes) <= len(fractions):
+        return dealt
     start = 0
     for index, (split, fraction) in enumerate(fractions.items()):
         middles = np.cumsum(sizes[start:]) - sizes[start:] / 2
@@ -125,3 +135,10 @@ def _deal(sizes: np.ndarray, fractions: dict[str, float]) -> np.ndarray:
         dealt[start : start + count] = split
         start += count
     return dealt
+
+
+def _deal_fold(sizes: np.ndarray, fold: tuple[int, int]) -> np.ndarray:
+    """Cut a shuffled run of bundles into equal folds, and test on one."""
+    number, folds = fold
+    middles = np.cumsum(sizes) - sizes / 2
+    return np.where((middles * folds / sizes.sum()).astype(int) == number, "test", "train")

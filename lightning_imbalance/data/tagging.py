@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch.utils.data import Dataset
@@ -20,7 +21,7 @@ from lightning_imbalance.data.tables import JSON_SUFFIXES
 from lightning_imbalance.data.tagged_json import read_tagged_json
 from lightning_imbalance.data.text import comparable_text, read_texts
 from lightning_imbalance.data.tokens import check_vocabulary, tokenizer_for
-from lightning_imbalance.data.words import WordRule, as_bio, word_offsets
+from lightning_imbalance.data.words import WordRule, as_bio, text_and_offsets
 from lightning_imbalance.errors import ConfigurationError, DataError
 from lightning_imbalance.protocols import UNLABELLED
 
@@ -76,9 +77,14 @@ class TaggingDataModule(SplitDataModule):
         return set().union(*rows["types"])
 
     @override
+    def train_counts(self) -> dict[str, int]:
+        """Count the training spans of each type."""
+        return dict(Counter(_types_of_spans(self.rows[self.rows["split"] == "train"])))
+
+    @override
     def read_rows(self) -> pd.DataFrame:
         rows = self.read_splits(self._read_file)
-        spans = pd.Series([tag[2:] for tags in rows["tags"] for tag in tags if tag and tag[0] == "B"], dtype="string")
+        spans = pd.Series(_types_of_spans(rows), dtype="string")
         if spans.empty:
             raise DataError(f"{self.path} has no spans: every tag is O.")
         tidy = tidy_labels(spans, self.similar_labels)
@@ -95,22 +101,29 @@ class TaggingDataModule(SplitDataModule):
 
     @override
     def read_inputs(self) -> pd.DataFrame:
-        texts = read_texts(self.source(), self.columns, self.encoding, header=None).tolist()
-        offsets = [word_offsets(text, getattr(self.module, "word_rule", "words")) for text in texts]
+        return self.input_rows(read_texts(self.source(), self.columns, self.encoding, header=None).tolist())
+
+    @override
+    def input_rows(self, inputs: list[Any]) -> pd.DataFrame:
+        rule = getattr(self.module, "word_rule", "words")
+        texts, offsets = zip(*(text_and_offsets(item, rule) for item in inputs), strict=True)
         words = [[text[start:end] for start, end in places] for text, places in zip(texts, offsets, strict=True)]
         return pd.DataFrame({"input": texts, "offsets": offsets, "words": words})
 
     @override
     def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
-        if split != "train":  # evaluation goes by length, so that a batch needs little padding
-            rows = rows.sort_values("words", key=lambda words: -words.map(len), kind="stable")
+        # Evaluation goes by length, so that a batch needs little padding.
+        order = (
+            np.arange(len(rows)) if split == "train" else np.argsort(-rows["words"].map(len).to_numpy(), kind="stable")
+        )
+        rows = rows.iloc[order]
         tags, names = None, self.served_class_names
         if split != "predict":
             flat = pd.Series(list(chain.from_iterable(rows["tags"])), dtype="string")
             tags = torch.from_numpy(class_ids(flat.fillna("O"), names))
             tags[torch.tensor(flat.isna().to_numpy())] = UNLABELLED
         tokenizer = tokenizer_for(self.tokenizer_name, self.module)
-        dataset = Sentences(rows["words"].tolist(), tags, names, tokenizer, rows.index.tolist())
+        dataset = Sentences(rows["words"].tolist(), tags, names, tokenizer, order)
         sample = "".join(chain.from_iterable(rows["words"][:200]))
         check_vocabulary(tokenizer, dataset.pieces, sample, self.max_unknown, split)
         return dataset
@@ -125,7 +138,11 @@ class TaggingDataModule(SplitDataModule):
             raise ConfigurationError(f"For {path.name}, `tag_column` is a number counted from 0, not {column!r}.")
         else:
             sentences = read_conll(path, self.encoding, None if column is None else int(column))
-        rows = [(words, as_bio(tags), f"{path}:{line}") for line, words, tags in sentences]
+        rows = [(words, as_bio(tags), f"{path.name}:{line}") for line, words, tags in sentences]
         if not rows:
             raise DataError(f"{path} holds no sentences.")
-        return pd.DataFrame(rows, columns=["words", "tags", "where"]).assign(split="", group="")
+        return pd.DataFrame(rows, columns=["words", "tags", "id"]).assign(split="", group="")
+
+
+def _types_of_spans(rows: pd.DataFrame) -> list[str]:
+    return [tag[2:] for tags in rows["tags"] for tag in tags if tag and tag[0] == "B"]

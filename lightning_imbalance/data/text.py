@@ -148,15 +148,15 @@ class TokenisedTexts(Dataset):
         self.token_counts = lengths[order]
         self._ids = ids
         self._bounds = np.stack([starts_of(lengths)[order], lengths.cumsum(0)[order]], axis=1)
-        self._order = order
+        self.order = order.numpy()
         self._pad_id = pad_id
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self.order)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         start, end = self._bounds[index]
-        extra = {"index": self._order[index]} if self.labels is None else {"labels": self.labels[index]}
+        extra = {"index": torch.tensor(self.order[index])} if self.labels is None else {"labels": self.labels[index]}
         return {"input_ids": self._ids[start:end], **extra}
 
     def collate(self, items: list[dict[str, Tensor]]) -> dict[str, Tensor]:

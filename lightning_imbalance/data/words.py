@@ -1,6 +1,7 @@
 """Between raw text with character offsets, and words with one tag each."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Literal
 
 import regex
@@ -27,6 +28,15 @@ def word_offsets(text: str, rule: WordRule) -> list[tuple[int, int]]:
         ['Ann', "'s", '1.5', 'km', ',', '北', '京']
     """
     return [match.span() for match in _RULES[rule].finditer(text)]
+
+
+def text_and_offsets(item: str | Sequence[str], rule: WordRule) -> tuple[str, list[tuple[int, int]]]:
+    """Find the words of a text; or join words that are given into a text, with spaces unless they are characters."""
+    if isinstance(item, str):
+        return item, word_offsets(item, rule)
+    gap = "" if rule == "characters" else " "
+    ends = accumulate(len(word) + len(gap) for word in item)
+    return gap.join(item), [(end - len(gap) - len(word), end - len(gap)) for word, end in zip(item, ends, strict=True)]
 
 
 def spans_of(tags: Sequence[str | None]) -> list[Span]:

@@ -34,9 +34,9 @@ class ClassificationScores(CountingMetric):
         self.add_state("probabilities", [], dist_reduce_fx="cat")
         self.add_state("labels", [], dist_reduce_fx="cat")
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        """Add a batch."""
-        predicted = logits.argmax(1)
+    def update(self, logits: Tensor, labels: Tensor, predicted: Tensor | None = None) -> None:
+        """Add a batch. Give ``predicted`` if the decision is not the largest logit."""
+        predicted = logits.argmax(1) if predicted is None else predicted
         self.count(labels, predicted, predicted == labels)
         self.probabilities.append(logits.float().softmax(1))
         self.labels.append(labels.clone())

@@ -1,6 +1,6 @@
 """The result of an evaluation, and the counting that all tasks share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ class Scores:
     Attributes:
         overall: One value for each name.
         per_class: One column for each name, starting with ``class``.
+        per_example: What the module gave for each example, with its ``position`` in the loader.
     """
 
     overall: dict[str, float]
     per_class: dict[str, list[Any]]
+    per_example: dict[str, Tensor] = field(default_factory=dict)
 
 
 class CountingMetric(Metric):
@@ -50,3 +52,8 @@ def precision_recall_f1(totals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Score the rows of :meth:`CountingMetric.totals`. Dividing by zero gives NaN."""
     support, predicted, hits = totals
     return hits / predicted, hits / support, 2 * hits / (support + predicted)
+
+
+def lower_is_better(name: str) -> bool:
+    """Tell a loss or an error from a score."""
+    return any(word in name for word in ("loss", "error", "false_"))

@@ -7,13 +7,12 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 from typing_extensions import override
 
-from lightning_imbalance.bridge.fit_loop import real_examples
+from lightning_imbalance.bridge.fit_loop import example_positions, gather_objects
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.metrics import Scores
-from lightning_imbalance.protocols import BatchScores
+from lightning_imbalance.protocols import UNLABELLED, BatchScores
 
 CHECKPOINT_KEY = "lightning_imbalance"
 CHECKPOINT_FORMAT = 1
@@ -54,7 +53,8 @@ class TaskModule(LightningModule):
         self.save_hyperparameters(ignore=["encoder_files", "backbone"])
         self.hparams["class_names"] = self.class_names
         self.scores: dict[str, Scores] = {}
-        self.mean_loss = MeanMetric(nan_strategy="disable")
+        self._evaluated: list[dict[str, Tensor]] = []
+        self._examples_seen = 0
         self._total_steps = 1
 
     # What a task supplies
@@ -63,13 +63,21 @@ class TaskModule(LightningModule):
         """Give the logits and embedding of a batch, without reading its labels."""
         raise NotImplementedError
 
-    def evaluate_batch(self, batch: Any, real: int) -> Tensor:
-        """Add the first ``real`` examples to the metrics, and give the loss of each."""
+    def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
+        """Give tensors with a row for each example of the batch: its ``loss``, and all that the scores need."""
         raise NotImplementedError
 
-    def collect_scores(self) -> Scores:
-        """Give the metrics' scores, and reset them."""
+    def score_outputs(self, outputs: dict[str, Tensor], stage: str) -> Scores:
+        """Score those tensors, joined for a whole split, on the CPU."""
         raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """Say in plain values how inputs are prepared and outputs read, for whoever serves an export otherwise."""
+        return {"class_names": self.class_names}
+
+    def notes(self, validated: dict[str, float]) -> list[str]:
+        """Say what the reader of a checkpoint with these validation scores must know."""
+        return []
 
     # Training
 
@@ -125,14 +133,26 @@ class TaskModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._report("test")
 
+    def full_precision(self) -> torch.autocast:
+        """Switch mixed precision off. Scores and thresholds then hold wherever the model is served."""
+        return torch.autocast(self.device.type, enabled=False)
+
     def _evaluate(self, batch: Any, batch_idx: int, loaders: Any) -> None:
-        real = real_examples(self.trainer, loaders, batch_idx, len(self.labels_of(batch)))
-        self.mean_loss.update(self.evaluate_batch(batch, real))
+        if batch_idx == 0:
+            self._evaluated, self._examples_seen = [], 0
+        size = len(self.labels_of(batch))
+        positions = example_positions(self.trainer, loaders, self._examples_seen, size)
+        self._examples_seen += size
+        with self.full_precision():
+            outputs = {name: values[: len(positions)].clone() for name, values in self.evaluate_batch(batch).items()}
+        self._evaluated.append({**outputs, "position": positions})
 
     def _report(self, stage: str) -> None:
-        scores = self.scores[stage] = self.collect_scores()
-        scores.overall["loss"] = float(self.mean_loss.compute())
-        self.mean_loss.reset()
+        own, self._evaluated = in_input_order(self._evaluated, "position"), []
+        outputs = in_input_order(gather_objects(self.trainer, own), "position")
+        scores = self.scores[stage] = self.score_outputs(outputs, stage)
+        scores.overall["loss"] = float(outputs["loss"].double().mean())
+        scores.per_example["position"] = outputs["position"]
         for name, value in scores.overall.items():
             shown = name in ("balanced_accuracy", "macro_f1", "span_f1")
             self.log(f"{stage}/{name}", value, prog_bar=shown, sync_dist=True, reduce_fx="max")  # equal on all ranks
@@ -144,17 +164,26 @@ class TaskModule(LightningModule):
 
     # Checkpoints
 
+    @property
+    def task(self) -> str:
+        """The name of this package's class that the module is, or derives from."""
+        return next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith(__package__))
+
+    @staticmethod
+    def check_format(checkpoint: dict[str, Any]) -> None:
+        """Refuse a checkpoint that this version cannot know how to read."""
+        if checkpoint.get(CHECKPOINT_KEY, {}).get("format", CHECKPOINT_FORMAT) > CHECKPOINT_FORMAT:
+            raise ConfigurationError("The checkpoint is from a later version of lightning-imbalance. Upgrade it.")
+
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        task = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith(__package__))
         validated = dict(self.scores["val"].overall) if "val" in self.scores else {}
-        checkpoint[CHECKPOINT_KEY] = {"format": CHECKPOINT_FORMAT, "task": task, "val": validated}
+        checkpoint[CHECKPOINT_KEY] = {"format": CHECKPOINT_FORMAT, "task": self.task, "val": validated}
         checkpoint["hyper_parameters"] = {**self.hparams, **self.rebuild_arguments()}
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint.get(CHECKPOINT_KEY, {}).get("format", CHECKPOINT_FORMAT) > CHECKPOINT_FORMAT:
-            raise ConfigurationError("The checkpoint is from a later version of lightning-imbalance. Upgrade it.")
+        self.check_format(checkpoint)
         saved = checkpoint.get("hyper_parameters", {}).get("class_names", self.class_names)
         if saved != self.class_names:
             raise ConfigurationError("The checkpoint was trained on different data: its classes are not these.")
@@ -162,6 +191,19 @@ class TaskModule(LightningModule):
     def rebuild_arguments(self) -> dict[str, Any]:
         """Give the arguments with which a checkpoint rebuilds this module without a download."""
         return {}
+
+
+def in_input_order(batches: list[dict[str, Tensor]], key: str) -> dict[str, Tensor]:
+    """Join batches of outputs on the CPU, padding rows of tags to one width, and sort them by ``key``."""
+    joined = {}
+    for name in batches[0]:
+        parts = [batch[name] for batch in batches]
+        if parts[0].ndim == 2:
+            width = max(part.shape[1] for part in parts)
+            parts = [nn.functional.pad(part, (0, width - part.shape[1]), value=UNLABELLED) for part in parts]
+        joined[name] = torch.cat(parts).cpu()
+    order = joined[key].argsort()
+    return {name: values[order] for name, values in joined.items()}
 
 
 def _rate_factor(step: int, schedule: Schedule, warmup: int, total: int) -> float:

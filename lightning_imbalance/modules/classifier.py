@@ -1,17 +1,22 @@
 """What the text and image classifiers share: the head, the loss, and the correction for the prior."""
 
+import copy
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.nn import functional as F
 from typing_extensions import override
 
 from lightning_imbalance.bridge.loader import PlannedLoader, class_counts_of
+from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, DataError, check_choice
-from lightning_imbalance.functional.priors import log_prior
 from lightning_imbalance.metrics import ClassificationScores, Scores
+from lightning_imbalance.metrics.decisions import probability_scores
 from lightning_imbalance.modules.base import TaskModule
+from lightning_imbalance.modules.operating_point import OperatingPoint
+from lightning_imbalance.nn.decision import DecisionRule
 from lightning_imbalance.nn.heads import HEADS
 from lightning_imbalance.nn.losses import LOSSES
 from lightning_imbalance.protocols import BatchScores
@@ -28,15 +33,17 @@ class Classifier(TaskModule):
         head: ``linear`` or ``cosine``.
         logit_adjustment: Outside training, subtract this many times the log of the prior that the model was trained
             under (tau). That prior is the classes' shares as drawn, after any correction by the loss.
+        positive_class: Of two classes, the one to report sensitivity, specificity, PPV, NPV and AUPRC for.
+        target: One of ``sensitivity``, ``specificity`` or ``precision`` with its value, as in
+            ``{"sensitivity": 0.95}``. Each validation sets the decision's threshold to meet it.
 
     Attributes:
         class_counts: The training examples in each class.
-        logit_offset: What is added to the logits outside training.
+        rule: The calibration and the decision rule, fitted at each validation and saved with the weights.
     """
 
     class_counts: Tensor
     drawn_counts: Tensor
-    logit_offset: Tensor
 
     def __init__(
         self,
@@ -46,6 +53,8 @@ class Classifier(TaskModule):
         label_smoothing: float = 0.0,
         head: str = "linear",
         logit_adjustment: float = 0.0,
+        positive_class: str | int | None = None,
+        target: dict[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(class_names, **kwargs)
@@ -58,8 +67,9 @@ class Classifier(TaskModule):
         except TypeError as error:
             raise ConfigurationError(f"`loss_options` do not fit the loss {loss!r}: {error}") from None
         self.needs_class_counts = loss not in ("cross-entropy", "focal") or logit_adjustment != 0
-        self.metric = ClassificationScores(self.class_names)
-        for name in ("class_counts", "drawn_counts", "logit_offset"):
+        self.operating_point = OperatingPoint.of(self.class_names, positive_class, target)
+        self.rule = DecisionRule(len(class_names))
+        for name in ("class_counts", "drawn_counts"):
             self.register_buffer(name, torch.zeros(len(class_names)))
 
     def add_head(self, width: int) -> None:
@@ -83,6 +93,7 @@ class Classifier(TaskModule):
         self.class_counts.copy_(F.pad(counts, (0, missing)))
         self.drawn_counts.copy_(F.pad(drawn, (0, missing)))
         self.loss.set_class_counts(self.class_counts, self.drawn_counts)
+        self._follow_the_prior()
 
     @override
     def forward(self, batch: Any) -> Tensor:
@@ -93,7 +104,7 @@ class Classifier(TaskModule):
     def score_batch(self, batch: Any) -> BatchScores:
         embedding = self.embed(batch)
         logits = self.head(embedding).float()
-        return BatchScores(logits if self.training else logits + self.logit_offset, embedding)
+        return BatchScores(logits if self.training else logits + self.rule.offset, embedding)
 
     @override
     def on_train_start(self) -> None:
@@ -110,32 +121,88 @@ class Classifier(TaskModule):
     @override
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         self.loss.progress = self.progress
-        if tau := self.hparams["logit_adjustment"]:
-            self.logit_offset = -tau * log_prior(self.loss.learnt_prior(self.drawn_counts))
         labels = self.labels_of(batch).flatten().long()
         loss, logits = self.loss_and_logits(batch, labels)
         self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
         return {"loss": loss, "logits": logits.detach()}
 
     @override
-    def evaluate_batch(self, batch: Any, real: int) -> Tensor:
-        return self.evaluate_logits(self(batch)[:real], self.labels_of(batch).flatten().long()[:real])
-
-    def evaluate_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Add to the metrics, and give the plain cross-entropy, which means the same whatever the method."""
-        self.metric.update(logits, labels)
-        return F.cross_entropy(logits - self.logit_offset, labels, reduction="none")
+    def on_fit_start(self) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if self.operating_point is not None and isinstance(data, SplitDataModule):
+            for split, rows in data.rows.groupby("split"):
+                self.operating_point.check_split(str(split), data.labels_in(rows))
 
     @override
-    def collect_scores(self) -> Scores:
-        scores = self.metric.scores(self.class_counts)
+    def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
+        return self.evaluate_logits(self.head(self.embed(batch)), batch)
+
+    def evaluate_logits(self, logits: Tensor, batch: Any) -> dict[str, Tensor]:
+        """Pair raw logits with their labels. The loss is the plain cross-entropy, whatever the method."""
+        logits, labels = logits.float(), self.labels_of(batch).flatten().long()
+        return {"logits": logits, "labels": labels, "loss": F.cross_entropy(logits, labels, reduction="none")}
+
+    @override
+    def score_outputs(self, outputs: dict[str, Tensor], stage: str) -> Scores:
+        logits, labels, trainer = outputs["logits"], outputs["labels"], self.trainer
+        point = None if trainer.sanity_checking or trainer.fast_dev_run else self.operating_point  # type: ignore[attr-defined]
+        if point is not None:
+            point.check_split(stage, {self.class_names[label] for label in labels.unique()})
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._follow_the_prior()
+            self.rule.calibrate(logits, labels)
+            if point is not None:
+                point.fit(self.rule, logits, labels)
+        rule = copy.deepcopy(self.rule).cpu()
+        calibrated, classes, raw = rule.log_probabilities(logits), rule.decide(logits), logits.log_softmax(1)
+        metric = ClassificationScores(self.class_names, sync_on_compute=False)
+        metric.update(calibrated, labels, classes)
+        scores = metric.scores(self.class_counts)
+        scores.overall |= probability_scores(calibrated, labels)
+        scores.overall["raw_calibration_error"] = probability_scores(raw, labels)["calibration_error"]
         scores.per_class["train_examples"] = self.class_counts.long().tolist()
         scores.per_class["draws_per_epoch"] = self.drawn_counts.tolist()
-        self.metric.reset()
+        scores.per_example = {"classes": classes, "probabilities": calibrated.exp()}
+        scores.per_example |= {"raw_confidence": raw.amax(1).exp(), "raw_is_right": raw.argmax(1) == labels}
+        if point is not None:
+            point.add_to(scores, rule, classes, labels)
         return scores
 
     @override
-    def predict_step(self, batch: Any, batch_idx: int = 0) -> dict[str, Tensor]:
-        """Give the class ``probabilities``, and each example's ``index`` in the input if the batch has it."""
+    def predict_step(self, batch: Any, batch_idx: int = 0, *, prior: list[float] | None = None) -> dict[str, Tensor]:
+        """Give calibrated ``probabilities``, the decided ``classes``, and the batch's ``index`` if it has one."""
+        with self.full_precision():
+            logits = self.head(self.embed(batch))
         index = {"index": batch["index"]} if isinstance(batch, dict) and "index" in batch else {}
-        return {"probabilities": self(batch).softmax(1), **index}
+        return {
+            "probabilities": self.rule.log_probabilities(logits, prior).exp(),
+            "classes": self.rule.decide(logits),
+            **index,
+        }
+
+    @override
+    def describe(self) -> dict[str, Any]:
+        rule = {name: values.tolist() for name, values in self.rule.state_dict().items()}
+        formulas = {
+            "decision": "argmax(logits + offset)",
+            "probabilities": "softmax(scale * logits + correction + bias)",
+        }
+        return {**super().describe(), "rule": {**formulas, **rule}}
+
+    @override
+    def notes(self, validated: dict[str, float]) -> list[str]:
+        return [] if self.operating_point is None else self.operating_point.notes(validated)
+
+    @override
+    def on_train_end(self) -> None:
+        for note in self.notes(self.scores["val"].overall if "val" in self.scores else {}):
+            rank_zero_info(note)
+
+    def adjust_logits(self) -> None:
+        """Set the decision's offset from ``logit_adjustment``. A target's threshold takes its place."""
+        if not self.hparams["target"]:
+            self.rule.adjust_logits(self.hparams["logit_adjustment"], self.class_counts)
+
+    def _follow_the_prior(self) -> None:
+        self.rule.set_priors(self.class_counts, self.loss.learnt_prior(self.drawn_counts))
+        self.adjust_logits()

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.metrics import Scores
-from lightning_imbalance.metrics.pre_classifier import PreClassifierScores
+from lightning_imbalance.metrics.pre_classifier import add_pre_classifier_scores
 from lightning_imbalance.modules.classifier import Classifier
 from lightning_imbalance.nn.attention import CBAM, FrequencyAwareAttention
 from lightning_imbalance.nn.image_encoder import ImageEncoder
@@ -65,7 +65,6 @@ class ImageClassifier(Classifier):
         self.transform = ImageTransform(self.image_size, self.encoder.mean, self.encoder.std, flip, crop)
         self.add_head(self.encoder.width)  # before the attention, so that a seed gives every method the same head
         self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
-        self.pre_metric = PreClassifierScores(len(class_names)) if attention == "fsa" else None
         self.needs_class_counts |= attention == "fsa"
 
     @override
@@ -91,23 +90,30 @@ class ImageClassifier(Classifier):
             return loss, self.head(self.encoder.pool(self.attention(features).features))
 
     @override
-    def evaluate_batch(self, batch: Any, real: int) -> Tensor:
-        if self.pre_metric is None or not isinstance(self.attention, FrequencyAwareAttention):
-            return super().evaluate_batch(batch, real)
+    def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
+        if not isinstance(self.attention, FrequencyAwareAttention):
+            return super().evaluate_batch(batch)
         attended = self.attention(self._features(batch))
-        logits = self.head(self.encoder.pool(attended.features)).float() + self.logit_offset
-        labels = self.labels_of(batch).flatten().long()[:real]
-        probabilities = self.attention.class_probabilities(attended.pre_logits)
-        self.pre_metric.update(probabilities[:real], labels, self.attention.class_weights())
-        return self.evaluate_logits(logits[:real], labels)
+        outputs = self.evaluate_logits(self.head(self.encoder.pool(attended.features)), batch)
+        return {**outputs, "pre_probabilities": self.attention.class_probabilities(attended.pre_logits)}
 
     @override
-    def collect_scores(self) -> Scores:
-        scores = super().collect_scores()
-        if self.pre_metric is not None:
-            self.pre_metric.add_to(scores)
-            self.pre_metric.reset()
+    def score_outputs(self, outputs: dict[str, Tensor], stage: str) -> Scores:
+        scores = super().score_outputs(outputs, stage)
+        if isinstance(self.attention, FrequencyAwareAttention):
+            weights = self.attention.class_weights().detach().cpu()
+            add_pre_classifier_scores(scores, outputs["pre_probabilities"], outputs["labels"], weights)
         return scores
+
+    @override
+    def describe(self) -> dict[str, Any]:
+        steps = {
+            "resize": "bilinear, to a square",
+            "size": self.image_size,
+            "mean": self.encoder.mean,
+            "std": self.encoder.std,
+        }
+        return {**super().describe(), "preprocessing": steps}
 
     def attention_maps(self, images: Tensor) -> Tensor:
         """Give the spatial attention over each image, ``(batch, height, width)`` at the feature map's size."""

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lightning_imbalance.data.words import WordRule
 from lightning_imbalance.errors import check_choice
+from lightning_imbalance.functional.tags import span_types
 from lightning_imbalance.metrics import Scores, SpanScores
 from lightning_imbalance.modules.text import ReadsText
 from lightning_imbalance.nn.crf import CRF
@@ -49,7 +50,7 @@ class SequenceTagger(ReadsText):
         super().__init__(class_names, **kwargs)
         check_choice("head", head, ("crf", "softmax"))
         check_choice("word_rule", word_rule, (None, "words", "characters"))
-        self.metric = SpanScores(self.class_names)
+        span_types(self.class_names)  # refuses names that are not tags
         self.encoder = TextEncoder(encoder, layers, max_length, packing, encoder_files)
         self.head = nn.Linear(self.encoder.width, len(class_names))
         self.decoder = (
@@ -86,19 +87,26 @@ class SequenceTagger(ReadsText):
         return {"loss": loss, "logits": emissions.detach()}
 
     @override
-    def evaluate_batch(self, batch: Mapping[str, Tensor], real: int) -> Tensor:
-        emissions, tags, mask = self(batch), batch["labels"], batch["mask"]
-        self.metric.update(self.decoder.decode(emissions, mask)[:real], tags[:real])
-        return self.decoder.nll(emissions, tags, mask)[:real]
+    def evaluate_batch(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        emissions, labels, mask = self(batch), batch["labels"], batch["mask"]
+        return {
+            "tags": self.decoder.decode(emissions, mask),
+            "labels": labels,
+            "loss": self.decoder.nll(emissions, labels, mask),
+        }
 
     @override
-    def collect_scores(self) -> Scores:
-        scores = self.metric.scores()
-        self.metric.reset()
+    def score_outputs(self, outputs: dict[str, Tensor], stage: str) -> Scores:
+        metric = SpanScores(self.class_names, sync_on_compute=False)
+        for tags, labels in zip(outputs["tags"].split(1024), outputs["labels"].split(1024), strict=True):
+            metric.update(tags, labels)
+        scores = metric.scores()
+        scores.per_example["tags"] = outputs["tags"]
         return scores
 
     @override
     def predict_step(self, batch: Mapping[str, Tensor], batch_idx: int = 0) -> dict[str, Tensor]:
         """Give the ``tags``, with -100 as padding, and each sentence's ``index`` in the input if the batch has it."""
         index = {"index": batch["index"]} if "index" in batch else {}
-        return {"tags": self.decoder.decode(self(batch), batch["mask"]), **index}
+        with self.full_precision():
+            return {"tags": self.decoder.decode(self(batch), batch["mask"]), **index}

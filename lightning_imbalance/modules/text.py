@@ -27,6 +27,10 @@ class ReadsText(TaskModule):
         return self.encoder.prepare(batch) if isinstance(batch, Mapping) else batch
 
     @override
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "preprocessing": {"max_length": self.tokenizer.model_max_length}}
+
+    @override
     def rebuild_arguments(self) -> dict[str, Any]:
         return {"encoder": str(self.hparams["encoder"]), "encoder_files": self.encoder.files()}
 

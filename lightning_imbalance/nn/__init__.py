@@ -2,6 +2,7 @@
 
 from lightning_imbalance.nn.attention import CBAM, FrequencyAwareAttention
 from lightning_imbalance.nn.crf import CRF
+from lightning_imbalance.nn.decision import DecisionRule, WithDecisionRule
 from lightning_imbalance.nn.heads import CosineHead
 from lightning_imbalance.nn.losses import BalancedSoftmaxLoss, ClassBalancedLoss, FocalLoss, LDAMLoss, PriorAwareLoss
 
@@ -11,8 +12,10 @@ __all__ = [
     "BalancedSoftmaxLoss",
     "ClassBalancedLoss",
     "CosineHead",
+    "DecisionRule",
     "FocalLoss",
     "FrequencyAwareAttention",
     "LDAMLoss",
     "PriorAwareLoss",
+    "WithDecisionRule",
 ]

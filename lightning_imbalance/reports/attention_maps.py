@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
+from matplotlib.figure import Figure
 from torch import Tensor
-
-from lightning_imbalance.extras import require
 
 _COLUMNS = 8
 
@@ -13,7 +12,7 @@ def draw_attention_maps(images: Tensor, maps: Tensor, titles: list[str], path: s
     """Save a figure in which each uint8 image stands above a copy with its ``(height, width)`` map laid over it."""
     columns = min(len(images), _COLUMNS)
     rows = -(-len(images) // columns)
-    figure = require("matplotlib.figure", "vision").Figure((1.9 * columns + 1, 4 * rows), layout="constrained")
+    figure = Figure((1.9 * columns + 1, 4 * rows), layout="constrained")
     axes = figure.subplots(2 * rows, columns, squeeze=False)
     for axis in axes.flat:
         axis.set_axis_off()

@@ -1,17 +1,18 @@
 """CSV files that a spreadsheet opens safely."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
 import pandas as pd
 
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 
 def as_plain_text(cell: object) -> object:
-    """Put an apostrophe before text that a spreadsheet would run as a formula.
+    """Put an apostrophe before text that a spreadsheet would run as a formula, or that looks so guarded already.
 
     Example:
         >>> [as_plain_text(cell) for cell in ("=1+1", "-1", "plain")]
@@ -20,7 +21,17 @@ def as_plain_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
+def as_written(cell: str) -> str:
+    """Undo :func:`as_plain_text`."""
+    return cell[1:] if cell.startswith("'") and as_plain_text(cell[1:]) == cell else cell
+
+
+def read_csv(path: Path, text_columns: Iterable[str]) -> pd.DataFrame:
+    """Read a table that :func:`write_csv` wrote."""
+    return pd.read_csv(path, converters=dict.fromkeys(text_columns, as_written)).rename(columns=as_written)
+
+
 def write_csv(table: pd.DataFrame, target: Path | TextIO) -> None:
     """Write a table as UTF-8, with its text kept as text."""
     texts = {name: table[name].map(as_plain_text) for name in table.select_dtypes(exclude="number")}
-    table.assign(**texts).rename(columns=as_plain_text).to_csv(target, index=False, float_format="%.6g")
+    table.assign(**texts).rename(columns=as_plain_text).to_csv(target, index=False, float_format="%.7g")

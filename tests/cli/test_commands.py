@@ -161,7 +161,7 @@ def test_wandb_gets_the_curves_tables_and_plots(command, tasks):
         ("fit --config digits --config sabi --trainer.callbacks.window 1", "`window` must be 2 or more"),
         ("fit --config digits --monitor val/nothing", "val/nothing"),
         ("test", "--ckpt_path"),
-        ("predict --ckpt_path junk.ckpt", "not a checkpoint"),
+        ("predict --ckpt_path junk.ckpt", "not a checkpoint that can be loaded"),
     ],
 )
 def test_a_mistake_ends_in_one_message(command, line, message):

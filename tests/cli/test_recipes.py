@@ -4,8 +4,8 @@ import pytest
 
 import lightning_imbalance as li
 from lightning_imbalance.cli import recipes
-from lightning_imbalance.cli.base import RecipeCLI
 from lightning_imbalance.cli.fit import FitCLI
+from lightning_imbalance.cli.run_folder import RunFolder
 
 NAMES = {kind: [name for name, path in recipes.bundled().items() if path.parent.name == kind] for kind in recipes.KINDS}
 IMAGES_ONLY = {"cbam", "fsa", "wsfsa", "wsfsa-bias"}
@@ -13,13 +13,13 @@ LOSSES = {"focal", "balanced-softmax", "class-balanced", "ldam-drw", "logit-adju
 REFUSED = {"text": {*IMAGES_ONLY, "easal"}, "image": {"easal"}, "tagging": IMAGES_ONLY | LOSSES}
 
 
-class Parsed(RecipeCLI):
-    def instantiate_classes(self):
-        pass
-
-
 def parse(line):
-    return Parsed("fit", None, recipes.expand(line.split())[0]).config
+    return FitCLI(recipes.expand(line.split())[0]).config
+
+
+def prepared(line):
+    (cli := FitCLI(recipes.expand(line.split())[0])).prepare(RunFolder(Path("run")))
+    return cli
 
 
 @pytest.mark.parametrize("method", NAMES["methods"])
@@ -30,8 +30,7 @@ def test_every_task_and_method_trains_or_is_refused_clearly(command, tasks, task
         with pytest.raises(SystemExit, match=f"The recipe '{method}' is for .*the task '{task}'"):
             command(line)
     else:
-        cli = FitCLI(*recipes.expand(line.split()[1:]))
-        cli.trainer.fit(cli.model, cli.datamodule)
+        (cli := prepared(line.removeprefix("fit"))).train()
         assert cli.trainer.callback_metrics[cli.config["monitor"]].isfinite()
 
 
@@ -60,7 +59,7 @@ def test_the_papers_protocols():
 
 def test_the_beit_protocol_builds_and_steps(tasks):
     line = "--config image --config sabi --config sabi-paper-beit --data.path pets --model.pretrained false"
-    cli = FitCLI(*recipes.expand(line.split()))
+    cli = prepared(line)
     assert cli.model.encoder.mean == (0.5, 0.5, 0.5) and cli.model(cli.model.blank_images(1)).shape == (1, 3)
 
 

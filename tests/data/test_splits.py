@@ -100,3 +100,14 @@ def test_cifar_lt_has_the_published_sizes(classes, factor, total):
     kept = long_tailed(rows, names, factor, Splitter())
     assert kept["split"].value_counts().to_dict() == {"train": total, "test": 10_000}
     assert kept[kept["split"] == "train"]["label"].value_counts()[names].is_monotonic_decreasing
+
+
+def test_folds_are_stratified_grouped_and_test_each_row_once():
+    rows = frame(
+        ["a"] * 200 + ["b"] * 40, group=[str(index // 2) for index in range(240)], split=["train", "test"] * 120
+    )
+    folds = [Splitter(fold=(number, 4)).split(rows) for number in range(4)]
+    assert (sum(fold["split"] == "test" for fold in folds) == 1).all()
+    for fold in folds:
+        assert fold[fold["split"] == "test"]["label"].value_counts().tolist() == [50, 10]
+        assert fold.groupby("group")["split"].nunique().max() == 1 and set(fold["split"]) == {"train", "val", "test"}

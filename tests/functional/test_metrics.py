@@ -7,8 +7,8 @@ from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 
 from lightning_imbalance.functional.priors import frequency_groups
-from lightning_imbalance.metrics import ClassificationScores, SpanScores
-from lightning_imbalance.metrics.pre_classifier import PreClassifierScores
+from lightning_imbalance.metrics import ClassificationScores, Scores, SpanScores
+from lightning_imbalance.metrics.pre_classifier import add_pre_classifier_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -90,10 +90,12 @@ def test_pre_classifier_scores():
     from torchmetrics.functional.classification import multiclass_calibration_error
 
     probabilities, labels, weights = torch.randn(200, 4).softmax(1), torch.randint(4, (200,)), torch.rand(4)
-    metric = PreClassifierScores(4)
-    metric.update(probabilities, labels, weights)
-    results = metric.compute()
-    torch.testing.assert_close(results["calibration_error"], multiclass_calibration_error(probabilities, labels, 4))
-    assert float(results["accuracy"]) == pytest.approx(sklearn.accuracy_score(labels, probabilities.argmax(1)))
-    errors = [(probabilities[labels == c] @ weights).mean() - weights[c] for c in range(4)]
-    torch.testing.assert_close(results["weight_error"], torch.stack(errors))
+    add_pre_classifier_scores(scores := Scores({}, {}), probabilities, labels, weights)
+    assert list(scores.overall.values()) == pytest.approx(
+        [
+            sklearn.accuracy_score(labels, probabilities.argmax(1)),
+            multiclass_calibration_error(probabilities, labels, 4).item(),
+        ]
+    )
+    errors = [float((probabilities[labels == c] @ weights).mean() - weights[c]) for c in range(4)]
+    assert scores.per_class["weight_error"] == pytest.approx(errors, abs=1e-6)

@@ -129,16 +129,16 @@ def test_the_prior_is_corrected_once(data, callbacks, loss, power):
     model = small(loss=loss, logit_adjustment=1.0)
     tiny.trainer(*callbacks(), max_epochs=1).fit(model, data)
     expected = [power * math.log(40 / count) for count in (40, 16, 8)]
-    assert (model.logit_offset - model.logit_offset[0]).tolist() == pytest.approx(expected, abs=0.01)
+    assert (model.rule.offset - model.rule.offset[0]).tolist() == pytest.approx(expected, abs=0.01)
     images = model.eval().blank_images(1)
-    torch.testing.assert_close(model(images), model.head(model.embed(images)) + model.logit_offset)
+    torch.testing.assert_close(model(images), model.head(model.embed(images)) + model.rule.offset)
 
 
 def test_the_users_own_weighted_sampler_counts_as_drawn(data):
     dataset, model = data.dataset("train"), small(logit_adjustment=1.0)
     sampler = WeightedRandomSampler(1 / dataset.labels.bincount()[dataset.labels], 64)
     tiny.trainer(max_epochs=1).fit(model, DataLoader(dataset, 16, sampler=sampler), data.val_dataloader())
-    assert model.class_counts.tolist() == [40, 16, 8] and model.logit_offset.abs().max() < 1e-5
+    assert model.class_counts.tolist() == [40, 16, 8] and model.rule.offset.abs().max() < 1e-5
 
 
 def test_ldam_weights_apply_for_the_last_fifth(data):

@@ -110,3 +110,11 @@ def test_a_plain_checkpoint_can_go_on_with_a_callback_and_the_reverse(method, tm
     fit(savers(tmp_path / "plain"), max_epochs=1)
     trainer = fit([*METHODS[method](), *savers(tmp_path)], ckpt_path=tmp_path / "plain/step-0-3.ckpt")
     assert trainer.global_step == fit([], ckpt_path=tmp_path / "step-2-3.ckpt").global_step == 40
+
+
+def test_a_checkpoint_loads_where_this_library_is_not_installed(tmp_path):
+    for method in METHODS:
+        fit([*METHODS[method](), *savers(tmp_path / method)], max_epochs=3)
+    script = "import glob, sys, torch; sys.modules['lightning_imbalance'] = None; "
+    script += "print(len([torch.load(path, weights_only=False) for path in glob.glob('*/step-2-3.ckpt')]))"
+    assert tiny.finish(tiny.run_python("-c", script)).strip() == str(len(METHODS))

@@ -1,0 +1,46 @@
+"""Reads a run's folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lightning_imbalance.errors import DataError
+from lightning_imbalance.reports.spreadsheet import read_csv
+
+RUN_FORMAT = 1
+_TEXT_COLUMNS = ("class", "id", "group", "input", "label", "prediction", "predictions", "words")
+
+
+@dataclass
+class SavedRun:
+    """The files of one run."""
+
+    path: Path
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the results are there. They are written last."""
+        return (self.path / "metrics.json").is_file()
+
+    def results(self) -> dict[str, Any]:
+        """Read ``metrics.json``."""
+        results = json.loads((self.path / "metrics.json").read_bytes())
+        if results["format"] > RUN_FORMAT:
+            raise DataError(f"{self.path} is from a later version of lightning-imbalance. Upgrade it.")
+        return results
+
+    def table(self, name: str) -> pd.DataFrame:
+        """Read one of the run's tables, such as "per_class". One that the run does not have is empty."""
+        path = self.path / f"{name}.csv"
+        return read_csv(path, _TEXT_COLUMNS) if path.is_file() else pd.DataFrame()
+
+    def epochs(self) -> pd.DataFrame:
+        """Give the last value of everything logged in each epoch, over all parts of a resumed run."""
+        resumed = sorted(self.path.glob("resumed-*/metrics.csv"), key=lambda path: int(path.parent.name[8:]))
+        logs = [pd.read_csv(path) for path in [self.path / "metrics.csv", *resumed] if path.is_file()]
+        logged = pd.concat(logs) if logs else pd.DataFrame()
+        logged = logged[logged.filter(regex="^test/").isna().all(axis=1)]
+        return logged.groupby("epoch").last().rename(index=int) if "epoch" in logged else pd.DataFrame()

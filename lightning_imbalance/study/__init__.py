@@ -1,0 +1,1 @@
+"""Methods times seeds: plans, runs and resumes a comparison."""
