@@ -18,6 +18,9 @@ from .data.image import ImageDataModule as ImageDataModule
 from .data.tagging import TaggingDataModule as TaggingDataModule
 from .data.text import TextDataModule as TextDataModule
 from .errors import ImbalanceError as ImbalanceError
+from .labelling.datamodules import ImagePoolDataModule as ImagePoolDataModule
+from .labelling.datamodules import TaggingPoolDataModule as TaggingPoolDataModule
+from .labelling.datamodules import TextPoolDataModule as TextPoolDataModule
 from .modules.image import ImageClassifier as ImageClassifier
 from .modules.tagger import SequenceTagger as SequenceTagger
 from .modules.text import TextClassifier as TextClassifier

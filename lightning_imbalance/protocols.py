@@ -25,6 +25,10 @@ class BatchScores:
     mask: Tensor | None = None
     decoder: "PathModel | None" = None
 
+    def decisions(self) -> Tensor:
+        """Give each example's class, or each word's tag."""
+        return self.logits.argmax(-1) if self.decoder is None else self.decoder.decode(self.logits, self.mask)
+
 
 class PathModel(Protocol):
     """A distribution over tag sequences, such as :class:`~lightning_imbalance.nn.CRF`."""

@@ -31,9 +31,13 @@ class Budget:
         if not all(0 < amount < math.inf for amount in (self.initial, self.step, self.total)):
             raise ConfigurationError("`initial`, `step` and `budget` must all be above 0.")
 
+    def count(self, pool_size: int) -> int:
+        """Give the total as a count."""
+        return _whole(_count(self.total, pool_size))
+
     def limit(self, pool_size: int) -> int:
-        """Give the most that may ever be labelled."""
-        return min(_whole(_count(self.total, pool_size)), pool_size)
+        """Give the most that may ever be labelled of this pool."""
+        return min(self.count(pool_size), pool_size)
 
     def by_round(self, number: int, pool_size: int) -> int:
         """Give the most that may be labelled in all by this round."""
@@ -56,15 +60,17 @@ class Pool:
         available: All examples, with the labels that the simulation holds back.
         budget: What may be spent.
         picks: One row for each example picked so far.
+        has_label: Marks the picks that were answered, if not all were. The others are paid for, and not trained on.
     """
 
-    def __init__(self, available: TrainingSet, budget: Budget, picks: Tensor) -> None:
+    def __init__(self, available: TrainingSet, budget: Budget, picks: Tensor, has_label: Tensor | None = None) -> None:
         if budget.unit == "tokens" and available.tokens is None:
             raise ConfigurationError("A budget in tokens needs text from one of our DataModules. Count examples.")
         self.picks = picks
+        self.answered = picks if has_label is None else picks[has_label]
         self._available = available
         self._budget = budget
-        self.tokens = torch.ones(len(available), dtype=torch.long) if available.tokens is None else available.tokens
+        self.tokens = available.sizes
         self._size = int(self._cost(self.tokens).sum())
 
     def unlabelled(self) -> Tensor:
@@ -74,7 +80,7 @@ class Pool:
 
     def labelled(self) -> TrainingSet:
         """Give what training may use, in the order of the data set."""
-        picks = self.picks[self.picks[:, EXAMPLE].argsort()]
+        picks = self.answered[self.answered[:, EXAMPLE].argsort()]
         examples = self._available.select(picks[:, EXAMPLE])
         if examples.lengths is None:
             return examples
@@ -83,7 +89,7 @@ class Pool:
         return replace(examples, labels=labels)
 
     def tokens_spent(self) -> int:
-        """Count the labelled tokens."""
+        """Count the tokens that have been asked about."""
         return int((self.picks[:, END] - self.picks[:, START]).sum())
 
     def is_spent(self, after_round: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -55,8 +56,14 @@ class Query:
         best = priority.argsort(descending=True, stable=True)
         return candidates[best], torch.stack(bounds, dim=1).long()[best] if bounds else None
 
+    def predictions(self, examples: Tensor) -> list[Any]:
+        """Give each example's predicted class, or its words' tags."""
+        with evaluating(self.trainer.lightning_module):
+            own = [scores.decisions().tolist() for scores in self._scores(examples)]
+        return [row for batch in self._in_order(own) for row in batch]
+
     def _labelled_mean(self, pool: Pool) -> Tensor:
-        labelled = pool.picks[:, EXAMPLE]
+        labelled = pool.answered[:, EXAMPLE]
         sums = []
         for scores in self._scores(labelled[pool.tokens[labelled].argsort(descending=True, stable=True)]):
             if scores.embedding is None:
@@ -75,8 +82,12 @@ class Query:
         return (scores for scores, _ in score_examples(self.trainer, self.loader, chosen, seeds, self.origin))
 
     def _from_all_ranks(self, own: list[Tensor]) -> Tensor:
-        ranks = gather_objects(self.trainer, [values.cpu() for values in own])
-        return torch.cat([ranks[index % len(ranks)][index // len(ranks)] for index in range(sum(map(len, ranks)))])
+        return torch.cat(self._in_order([values.cpu() for values in own]))
+
+    def _in_order(self, own: list[Any]) -> list[Any]:
+        """Put every rank's results for its batches back into the order of the batches."""
+        ranks = gather_objects(self.trainer, own)
+        return [ranks[index % len(ranks)][index // len(ranks)] for index in range(sum(map(len, ranks)))]
 
 
 def _describe(scores: BatchScores, strategy: Strategy, labelled_mean: Tensor | None) -> Tensor:

@@ -1,18 +1,24 @@
 """What is reported of each round."""
 
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_imbalance.active.pool import Pool
+from lightning_imbalance.active.pool import EXAMPLE, Pool
 from lightning_imbalance.bridge.fields import field_at, usual_label_path
 from lightning_imbalance.bridge.logits import Origin
 from lightning_imbalance.bridge.scoring import batches_on_device, score_batch
 from lightning_imbalance.bridge.sightings import label_column
 from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.errors import some_of
 from lightning_imbalance.metrics import ClassificationScores, SpanScores
 from lightning_imbalance.nn.modes import evaluating
+from lightning_imbalance.reports.spreadsheet import write_csv
 
 
 def labelled_so_far(pool: Pool, examples: TrainingSet, names: list[str]) -> dict[str, float]:
@@ -36,15 +42,32 @@ def scores_on(loader: DataLoader, trainer: Trainer, origin: Origin | None, examp
             labels = field_at(batch, usual_label_path(batch))
             scores = score_batch(trainer, batch, origin)
             if examples.lengths is not None:
-                predicted = (
-                    scores.decoder.decode(scores.logits, scores.mask) if scores.decoder else scores.logits.argmax(2)
-                )
                 if metric is None:
                     metric = SpanScores(examples.names, sync_on_compute=False).to(labels.device)
-                metric.update(predicted, labels)
+                metric.update(scores.decisions(), labels)
             else:
                 if metric is None:
                     names = list(map(str, range(scores.logits.shape[1])))
                     metric = ClassificationScores(names, sync_on_compute=False).to(labels.device)
                 metric.update(scores.logits, label_column(labels).long())
     return {f"test/{name}": value for name, value in metric.scores().overall.items()}
+
+
+def write_tables(folder: Path, reports: list[dict[str, float]], picks: Tensor, rows: Tensor) -> None:
+    """Write ``rounds.csv``, and ``picks.csv`` with each pick's row in the data set."""
+    folder.mkdir(parents=True, exist_ok=True)
+    table = pd.DataFrame(reports)
+    first = ["round", "labelled_examples", "labelled_tokens", "beta", "epochs"]
+    write_csv(table.reindex(columns=[*first, *table.columns.difference(first, sort=False)]), folder / "rounds.csv")
+    picked = pd.DataFrame(picks.numpy(), columns=["round", "row", "start", "end"])
+    write_csv(picked.assign(row=rows[picks[:, EXAMPLE]].numpy()), folder / "picks.csv")
+
+
+def announce(report: dict[str, float]) -> None:
+    """Say how a round went."""
+    scores = "".join(
+        f", {name} {value:.4f}" for name, value in report.items() if name.endswith(("/span_f1", "/macro_f1"))
+    )
+    missing = [name.partition("/")[2] for name, count in report.items() if name.startswith("labelled/") and not count]
+    lacking = f" Nothing is labelled yet for {some_of(missing)}." if missing else ""
+    rank_zero_info(f"Round {report['round']}: {report['labelled_examples']:,} labelled{scores}.{lacking}")

@@ -30,6 +30,11 @@ def forget_training_loader(trainer: Trainer, planned: Any, original: Any) -> Non
         combined.flattened = [original]
 
 
+def load_training_loader(trainer: Trainer) -> None:
+    """Have Lightning ask for the training loader now, if it has not yet."""
+    trainer.fit_loop.setup_data()
+
+
 def reload_training_loader(trainer: Trainer) -> None:
     """Have Lightning count the batches of an epoch again."""
     trainer.fit_loop._combined_loader = None

@@ -15,6 +15,16 @@ def set_max_epochs(trainer: Trainer, epochs: int | None) -> None:
     trainer.fit_loop.max_epochs = epochs
 
 
+@contextmanager
+def without_validation(trainer: Trainer) -> Iterator[None]:
+    """Keep Lightning from asking for a validation loader, even for its sanity check."""
+    before, trainer.limit_val_batches = trainer.limit_val_batches, 0
+    try:
+        yield
+    finally:
+        trainer.limit_val_batches = before
+
+
 def monitored_score(trainer: Trainer) -> tuple[str, float] | None:
     """Find the score that picks checkpoints or stops training, with 1 if higher is better and -1 if lower is."""
     return next(((item.monitor, 1.0 if item.mode == "max" else -1.0) for item in _monitors(trainer)), None)

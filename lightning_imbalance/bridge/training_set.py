@@ -36,6 +36,11 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def sizes(self) -> Tensor:
+        """The tokens in each example, or 1 where that has no meaning."""
+        return torch.ones(len(self), dtype=torch.long) if self.tokens is None else self.tokens
+
     def units_of(self, examples: Tensor) -> Tensor:
         """List the units of ``examples``, in order."""
         if self.lengths is None:

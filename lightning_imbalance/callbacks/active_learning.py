@@ -4,32 +4,35 @@ import math
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_imbalance.active import STRATEGIES, Strategy
-from lightning_imbalance.active.pool import EXAMPLE, Budget, Pool, Unit
+from lightning_imbalance.active.pool import EXAMPLE, ROUND, Budget, Pool, Unit
 from lightning_imbalance.active.query import Query, shuffled_pool
-from lightning_imbalance.active.round_scores import labelled_so_far, scores_on
+from lightning_imbalance.active.round_scores import announce, labelled_so_far, scores_on, write_tables
 from lightning_imbalance.bridge import fit_loop, rounds
 from lightning_imbalance.callbacks.coordinator import Coordinator
+from lightning_imbalance.callbacks.label_desk import LabelDesk, LabelSource
 from lightning_imbalance.callbacks.part import Part
 from lightning_imbalance.data.base import SplitDataModule
-from lightning_imbalance.errors import ConfigurationError, check_choice, some_of
-from lightning_imbalance.reports.spreadsheet import write_csv
+from lightning_imbalance.errors import ConfigurationError, check_choice
+from lightning_imbalance.labelling.datamodules import PoolDataModule
+from lightning_imbalance.labelling.outbox import LabelFormat
 
 
 class ActiveLearningLoop(Part):
     """Trains on a small labelled set, asks for the labels that the strategy wants most, and starts again.
 
-    The training loader is the pool, and its labels are held back until they are asked for. The Trainer's
-    ``max_epochs`` is the length of a round, which EarlyStopping may shorten. If a ModelCheckpoint or EarlyStopping
-    monitors a score, each round ends with its best weights.
+    The training loader is the pool, and its labels are held back until they are asked for. With a
+    :class:`PoolDataModule` there are none to hold back: the fit trains one round, writes what is to be labelled and
+    ends, or asks ``source`` and goes on.
+
+    The Trainer's ``max_epochs`` is the length of a round, which EarlyStopping may shorten. If a ModelCheckpoint or
+    EarlyStopping monitors a score, each round ends with its best weights.
 
     ``initial``, ``step`` and ``budget`` are counts of ``unit``, or as floats up to 1 shares of the pool.
 
@@ -46,6 +49,9 @@ class ActiveLearningLoop(Part):
         min_delta: The least gain that counts as better.
         test_loader: Scored after each round, for the report only. By default, our DataModules' test split.
         output_dir: Where ``rounds.csv`` and ``picks.csv`` go. By default, the Trainer's ``log_dir``.
+        source: Labels a pool's items at once, in place of people and files.
+        label_format: Of the files that people get: ``csv`` (the default for classes), ``label-studio`` (the default
+            for tagging) or ``doccano``.
 
     Attributes:
         rounds: The report of each finished round.
@@ -69,6 +75,8 @@ class ActiveLearningLoop(Part):
         min_delta: float = 0.0,
         test_loader: DataLoader | None = None,
         output_dir: str | None = None,
+        source: LabelSource | None = None,
+        label_format: LabelFormat | None = None,
     ) -> None:
         if isinstance(strategy, str):
             check_choice("strategy", strategy, STRATEGIES)
@@ -81,6 +89,8 @@ class ActiveLearningLoop(Part):
         self.min_delta = min_delta
         self.test_loader = test_loader
         self.output_dir = output_dir
+        self.source = source
+        self.label_format = label_format
         self.reset()
 
     @override
@@ -99,6 +109,13 @@ class ActiveLearningLoop(Part):
             raise ConfigurationError("Active learning takes the length of a round from the Trainer's `max_epochs`.")
         if self.patience is not None and rounds.monitored_score(trainer) is None:
             raise ConfigurationError("`patience` needs a ModelCheckpoint or EarlyStopping with a `monitor`.")
+        self._desk = None
+        if isinstance(trainer.datamodule, PoolDataModule):  # type: ignore[attr-defined]
+            if self.warm_start and self.source is None:
+                raise ConfigurationError("Rounds that wait for people start from the ledger alone, so not warm.")
+            self._desk = LabelDesk(run, self.budget, self.source, self.label_format)
+        elif self.source is not None or self.label_format is not None:
+            raise ConfigurationError("Real labelling needs a pool: use the task text-pool, image-pool or tagging-pool.")
         self._epochs_per_round = trainer.max_epochs or 1000  # Lightning's own default
         self._has_optimizers = False
         run.scores_examples = True
@@ -110,10 +127,16 @@ class ActiveLearningLoop(Part):
     def on_data(self, run: Coordinator) -> None:
         if self.strategy.asks_for_spans and run.plan.available.lengths is None:
             raise ConfigurationError("This strategy asks for spans of words, so it needs a tagging task.")
-        pool = self._pool(run)
+        if self._desk is not None:
+            self._follow_ledger(run, self._desk)
         if not len(self.picks):
-            pool.take(0, shuffled_pool(pool, run.plan.seed, 0))
-        self.picks, run.plan.examples = pool.picks, pool.labelled()
+            self._ask(run, None)
+        if self._desk is not None and not self._desk.can_train(self.number):
+            self.finished = True
+            run.until_fit_ends.enter_context(rounds.without_validation(run.trainer))
+            self._desk.hand_over()
+        else:
+            run.plan.examples = self._pool(run).labelled()
         self._size_round(run)
         if self._has_optimizers:
             self._allow_epochs(run)
@@ -125,6 +148,8 @@ class ActiveLearningLoop(Part):
         self._has_optimizers = True
         run = Coordinator.of(trainer)
         assert run is not None
+        if self._desk is not None:  # whether there is anything to train on must be known before the sanity check
+            fit_loop.load_training_loader(trainer)
         self._allow_epochs(run)
 
     @override
@@ -135,7 +160,7 @@ class ActiveLearningLoop(Part):
 
     @override
     def on_epoch_start(self, run: Coordinator) -> None:
-        if len(self.rounds) > self.number and not self.finished:
+        if self._round_is_over and not self.finished:
             self._begin_round(run)
 
     @override
@@ -164,9 +189,33 @@ class ActiveLearningLoop(Part):
             self._end_round(run, epochs=run.epochs_done + 1)
         return {}
 
+    @property
+    def _round_is_over(self) -> bool:
+        return bool(self.rounds) and self.rounds[-1]["round"] == self.number
+
+    def _follow_ledger(self, run: Coordinator, desk: LabelDesk) -> None:
+        """Take up the round that the ledger has reached. No checkpoint is needed for that."""
+        self.picks = desk.picks(run.plan.available.sizes)
+        self.number = int(self.picks[-1, ROUND]) if len(self.picks) else 0
+        self.rounds = self.rounds or [report for report in desk.reports() if report["round"] < self.number]
+        run.enter_round(self.number)
+
+    def _ask(self, run: Coordinator, query: Query | None) -> None:
+        """Pick this round's examples, at random if there is no model to query yet, and get their labels."""
+        pool = self._pool(run)
+        ranked = (shuffled_pool(pool, run.plan.seed, 0), None) if query is None else query.rank(pool, self.strategy)
+        pool.take(self.number, *ranked)
+        picked, self.picks = pool.picks[len(self.picks) :, EXAMPLE], pool.picks
+        if self._desk is not None:
+            self._desk.ask(self.number, picked, None if query is None else query.predictions(picked))
+
+    def _query(self, run: Coordinator) -> None:
+        self.number += 1
+        self._ask(run, Query(run.trainer, run.loader.original, run.plan, run.origin, self.number))
+
     def _stop_early(self, run: Coordinator) -> None:
         self.stop_asked = True
-        if not run.progress.batches and len(self.rounds) == self.number:  # the epoch has been closed already
+        if not run.progress.batches and not self._round_is_over:  # the epoch has been closed already
             self._end_round(run, epochs=run.epochs_done)
 
     def _end_round(self, run: Coordinator, epochs: int) -> None:
@@ -181,19 +230,26 @@ class ActiveLearningLoop(Part):
             report |= scores_on(loader, trainer, run.origin, examples)
         self.rounds, self.best = [*self.rounds, report], {}
         self.finished = pool.is_spent(self.number) or self._on_plateau(trainer) or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+        run.log_metrics({f"active/{name}": value for name, value in report.items()})
+        folder = Path(self.output_dir or trainer.log_dir or trainer.default_root_dir)
+        if trainer.is_global_zero:
+            write_tables(folder, self.rounds, self.picks, run.plan.available.rows)
+        announce(report)
+        if self._desk is not None:
+            self._desk.record(report)
+            if not self.finished and self.source is None:
+                self._query(run)
+                self.finished = True
+            if self.finished:
+                run.until_fit_ends.callback(self._desk.hand_over)
         if self.finished:
             rounds.set_max_epochs(trainer, trainer.current_epoch + 1)
-        run.log_metrics({f"active/{name}": value for name, value in report.items()})
-        self._write_tables(run)
-        _announce(report)
 
     def _begin_round(self, run: Coordinator) -> None:
-        trainer, pool = run.trainer, self._pool(run)
-        self.number += 1
-        query = Query(trainer, run.loader.original, run.plan, run.origin, self.number)
-        pool.take(self.number, *query.rank(pool, self.strategy))
-        self.picks, self.stop_asked = pool.picks, False
-        run.begin_round(pool.labelled())
+        trainer = run.trainer
+        self._query(run)
+        self.stop_asked = False
+        run.begin_round(self._pool(run).labelled())
         if self.initial_weights is not None:
             trainer.lightning_module.load_state_dict(self.initial_weights)
         trainer.lightning_module.zero_grad()
@@ -230,7 +286,10 @@ class ActiveLearningLoop(Part):
         return bool(earlier) and max(recent) <= max(earlier) + self.min_delta
 
     def _pool(self, run: Coordinator) -> Pool:
-        return Pool(run.plan.available, self.budget, self.picks)
+        picks = self.picks
+        if self._desk is None:
+            return Pool(run.plan.available, self.budget, picks)
+        return Pool(run.plan.available, self._desk.budget, picks, self._desk.has_label(picks))
 
     def _test_loader(self, trainer: Trainer) -> DataLoader | None:
         data = trainer.datamodule  # type: ignore[attr-defined]
@@ -238,27 +297,7 @@ class ActiveLearningLoop(Part):
             return data.test_dataloader()
         return self.test_loader
 
-    def _write_tables(self, run: Coordinator) -> None:
-        folder = Path(self.output_dir or run.trainer.log_dir or run.trainer.default_root_dir)
-        if not run.trainer.is_global_zero:
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        table = pd.DataFrame(self.rounds)
-        first = ["round", "labelled_examples", "labelled_tokens", "beta", "epochs"]
-        write_csv(table.reindex(columns=[*first, *table.columns.difference(first, sort=False)]), folder / "rounds.csv")
-        picks = pd.DataFrame(self.picks.numpy(), columns=["round", "row", "start", "end"])
-        write_csv(picks.assign(row=run.plan.available.rows[self.picks[:, EXAMPLE]].numpy()), folder / "picks.csv")
-
 
 def _weights_of(run: Coordinator) -> dict[str, Any]:
     state = run.trainer.lightning_module.state_dict()
     return {name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for name, value in state.items()}
-
-
-def _announce(report: dict[str, float]) -> None:
-    scores = "".join(
-        f", {name} {value:.4f}" for name, value in report.items() if name.endswith(("/span_f1", "/macro_f1"))
-    )
-    missing = [name.partition("/")[2] for name, count in report.items() if name.startswith("labelled/") and not count]
-    lacking = f" Nothing is labelled yet for {some_of(missing)}." if missing else ""
-    rank_zero_info(f"Round {report['round']}: {report['labelled_examples']:,} labelled{scores}.{lacking}")

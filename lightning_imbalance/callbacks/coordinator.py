@@ -132,12 +132,22 @@ class Coordinator(PortableCallback):
     def begin_round(self, examples: TrainingSet) -> None:
         """Train on other examples from now on, with the sampling parts starting afresh."""
         self.plan.examples = examples
-        self.progress.begin_round()
-        self.plan.seed = self.progress.seed()
+        self.progress.round_start, self.progress.weighted_batches = self.progress.epoch, 0
+        self.enter_round(self.progress.round + 1)
         for role, part in self.parts.items():
             if role != "rows":
                 part.reset()
         self._plan_epoch()
+
+    def enter_round(self, number: int) -> None:
+        """Seed the plan as that of this round."""
+        self.progress.round = number
+        self.plan.seed = self.progress.seed()
+
+    def relabel(self, dataset: Any) -> None:
+        """Read the training data set's labels again, after some have been filled in."""
+        self.plan.available = read_training_set(dataset, self.plan.available.rows)
+        self.progress.labels_digest, self.progress.content_digest = self.plan.available.fingerprint, None
 
     def seed_at(self, *position: int | str) -> None:
         """Seed the global generators from the position in the run. They are put back when the fit ends."""

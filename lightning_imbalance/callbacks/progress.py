@@ -45,10 +45,6 @@ class Progress:
         """Give a rank's seed for this round. A round's training does not depend on how long earlier ones took."""
         return self.seeds[rank % len(self.seeds)] + self.round
 
-    def begin_round(self) -> None:
-        """Move on to the next round."""
-        self.round, self.round_start, self.weighted_batches = self.round + 1, self.epoch, 0
-
     def close_epoch(self) -> None:
         """Move on to the next epoch."""
         self.epoch += 1

@@ -21,6 +21,7 @@ from lightning_imbalance.cli.fit import FitCLI
 from lightning_imbalance.cli.run_folder import RunFolder
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError, check_choice
+from lightning_imbalance.labelling.datamodules import PoolDataModule
 from lightning_imbalance.reports.page import terminal_summary, write_report
 from lightning_imbalance.reports.results import Results
 from lightning_imbalance.study.study import Job, claim, plan_jobs, run_jobs
@@ -126,8 +127,9 @@ class _Runner:
         """Read the data once aloud, so that its messages and mistakes come before the runs."""
         cli = self.parse(job)
         cli.prepare(RunFolder(Path()))
-        if not (isinstance(data := cli.datamodule, SplitDataModule) and data.has_split("test")):
-            raise ConfigurationError("`compare` needs one of this package's DataModules, with a test split.")
+        data = cli.datamodule
+        if isinstance(data, PoolDataModule) or not (isinstance(data, SplitDataModule) and data.has_split("test")):
+            raise ConfigurationError("`compare` needs labelled data in one of our DataModules, with a test split.")
         if data.path is not None and Path(str(data.path)).name.lower() not in self.title:
             self.title += f": {Path(str(data.path)).name}"
 

@@ -144,7 +144,8 @@ class CheckpointCLI(RecipeCLI):
         saved = self._checkpoint.get("datamodule_hyper_parameters", {})
         if self._command == "predict":
             saved = {name: saved[name] for name in _KEPT_FOR_PREDICT if name in saved}
-        return {"class_path": f"lightning_imbalance.{storage.DATA_CLASSES[str(self._task)]}", "init_args": saved}
+        kind = storage.DATA_CLASSES[str(self._task)].replace("Data", "PoolData" if "labels_folder" in saved else "Data")
+        return {"class_path": f"lightning_imbalance.{kind}", "init_args": saved}
 
 
 def _own_backbone(settings: Namespace | None) -> dict[str, Any]:

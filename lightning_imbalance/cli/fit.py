@@ -74,7 +74,7 @@ class FitCLI(RecipeCLI):
             if path := self._best.best_model_path or self._last.best_model_path:
                 self.folder.write_hard_examples(Coordinator.of(self.trainer), self.datamodule)
                 self._report(path, cost, verbose)
-            elif not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            elif self.trainer.global_step and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
                 rank_zero_info("No checkpoint was saved, so there is nothing to test.")
         except MisconfigurationException as error:
             raise ConfigurationError(str(error)) from error

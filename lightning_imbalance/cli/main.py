@@ -16,6 +16,7 @@ COMMANDS = {
     "predict": ("evaluate", "predict", "label a file with a checkpoint"),
     "export": ("evaluate", "export", "write a checkpoint as a folder that loads offline, without a Trainer"),
     "inspect": ("evaluate", "inspect", "measure an image model's cost, and draw its attention maps"),
+    "labels": ("labels", "main", "show or export what people have labelled"),
     "recipes": ("recipes", "show", "list the bundled recipes, or print one"),
 }
 

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from typing_extensions import override
 
+from lightning_imbalance.data.classes import class_ids
 from lightning_imbalance.data.files import SPLITS, local_path, split_files
 from lightning_imbalance.data.splits import Overlap, Splitter
 from lightning_imbalance.errors import ConfigurationError, DataError, some_of
@@ -131,6 +134,10 @@ class SplitDataModule(LightningDataModule):
         """Prepare data for a module, whose tokenizer or image size may be its own. A Trainer does this by itself."""
         if module is not self._served_module:
             self._datasets, self._served_module = {}, module
+
+    def label_ids(self, rows: pd.DataFrame) -> Tensor:
+        """Number the labels of ``rows`` as the model does."""
+        return torch.from_numpy(class_ids(rows["label"], self.served_class_names))
 
     def fingerprint(self) -> str:
         """Digest the rows and their splits, to tell whether the data has changed."""

@@ -24,7 +24,7 @@ def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
         rank_zero_info(f"Removed stray spaces from the labels {some_of(spaced)}.")
     spellings = defaultdict(list)  # the commonest first
     for label in dict.fromkeys(renamed.values()):
-        spellings[_spelling_key(label)].append(label)
+        spellings[spelling_key(label)].append(label)
     if (alike := [group for group in spellings.values() if len(group) > 1]) and similar == "refuse":
         raise DataError(
             f"Some labels differ only in case, width, a full stop or how a number is written: {some_of(alike)}. "
@@ -32,11 +32,12 @@ def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
         )
     if alike and similar == "merge":
         rank_zero_info(f"Merged the labels {some_of(alike)}, each under its first spelling.")
-        renamed = {label: spellings[_spelling_key(trimmed)][0] for label, trimmed in renamed.items()}
+        renamed = {label: spellings[spelling_key(trimmed)][0] for label, trimmed in renamed.items()}
     return labels.map(renamed)
 
 
-def _spelling_key(label: str) -> str | float:
+def spelling_key(label: str) -> str | float:
+    """Reduce a label to what stays the same however it is typed."""
     plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
     return float(plain) if _NUMBER.fullmatch(plain) and len(plain) < 16 else plain
 

@@ -1,7 +1,6 @@
 """Decides which columns of a table hold the input and the label."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
@@ -46,11 +45,7 @@ class Columns:
         rows["group"] = table.text(table.require(self.group)).str.strip() if self.group else ""
         rows["split"] = _given_splits(table)
         rows["where"] = f"{table.source}:" + rows.index.astype(str)
-        rows["id"] = (
-            table.text(own_ids)
-            if (own_ids := table.find("id"))
-            else f"{Path(table.source).name}:" + rows.index.astype(str)
-        )
+        rows["id"] = table.ids()
         for column, what in (("label", "label"), ("input", self.kind)):
             if (empty := rows[column].str.strip() == "").any():
                 lines = some_of(rows.index[empty].tolist())

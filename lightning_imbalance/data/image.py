@@ -17,7 +17,7 @@ from typing_extensions import override
 
 from lightning_imbalance.data import image_arrays
 from lightning_imbalance.data.base import SplitDataModule
-from lightning_imbalance.data.classes import SimilarLabels, check_classes, class_ids, ordered_names, tidy_labels
+from lightning_imbalance.data.classes import SimilarLabels, check_classes, ordered_names, tidy_labels
 from lightning_imbalance.data.columns import Columns
 from lightning_imbalance.data.files import local_path
 from lightning_imbalance.data.hub import hub_images, hub_splits
@@ -127,7 +127,7 @@ class ImageDataModule(SplitDataModule):
 
     @override
     def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
-        labels = None if split == "predict" else torch.from_numpy(class_ids(rows["label"], self.served_class_names))
+        labels = None if split == "predict" else self.label_ids(rows)
         classes = [] if labels is None else self.served_class_names
         sources = _sources(rows)
         if isinstance(sources[0], np.ndarray):

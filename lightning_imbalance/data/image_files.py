@@ -69,11 +69,15 @@ def check_image(source: Source) -> None:
 
 def decode_image(source: Source, size: int) -> np.ndarray:
     """Give an image upright, as ``(size, size, 3)`` uint8."""
+    return np.array(upright_rgb(source, size).resize((size, size), Image.Resampling.BILINEAR))
+
+
+def upright_rgb(source: Source, size: int) -> Image.Image:
+    """Decode an image that will be shown or used at about ``size`` pixels."""
     try:
         with _open(source) as image:
             image.draft("RGB", (2 * size, 2 * size))  # a JPEG can skip most of the work
-            upright = ImageOps.exif_transpose(image)
-        return np.array(_as_rgb(upright).resize((size, size), Image.Resampling.BILINEAR))
+            return _as_rgb(ImageOps.exif_transpose(image))
     except _UNREADABLE as error:
         raise _unreadable(source, error) from None
 

@@ -40,6 +40,12 @@ class Table:
             raise DataError(f"{self.source} has no column {name!r}. Its columns are {some_of(self.cells.columns, 20)}.")
         return column
 
+    def ids(self) -> pd.Series:
+        """Give each row's id: that of a column ``id``, or else the file's name and the line."""
+        if (column := self.find("id")) is not None:
+            return self.text(column)
+        return f"{Path(self.source).name}:" + self.cells.index.to_series().astype(str)
+
     def text(self, column: str) -> pd.Series:
         """Give a column as text, with "" for an empty cell."""
         values = self.cells[column]

@@ -1,6 +1,7 @@
 """Sentences with one tag a word."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -64,7 +65,7 @@ class TaggingDataModule(SplitDataModule):
     @cached_property
     def class_names(self) -> list[str]:  # type: ignore[override]
         """The BIO tags, in the order of their ids. Asking reads the data."""
-        return ["O", *(f"{prefix}-{kind}" for kind in sorted(self.labels_in(self.rows)) for prefix in "BI")]
+        return bio_tags(self.labels_in(self.rows))
 
     @cached_property
     def word_rule(self) -> WordRule:
@@ -93,15 +94,11 @@ class TaggingDataModule(SplitDataModule):
         }
         if renamed:
             rows["tags"] = [[renamed.get(tag, tag) for tag in tags] for tags in rows["tags"]]
-        counts = Counter(tidy.tolist())
-        rows["types"] = [{tag[2:] for tag in set(tags) if tag and tag != "O"} for tags in rows["tags"]]
-        rows["label"] = [min(types, key=lambda kind: (counts[kind], kind), default="O") for types in rows["types"]]
-        rows["content"] = comparable_text(rows["words"].map(" ".join))
-        return rows
+        return describe_sentences(rows)
 
     @override
     def read_inputs(self) -> pd.DataFrame:
-        return self.input_rows(read_texts(self.source(), self.columns, self.encoding, header=None).tolist())
+        return self.input_rows(read_texts(self.source(), self.columns, self.encoding, header=None)["input"].tolist())
 
     @override
     def input_rows(self, inputs: list[Any]) -> pd.DataFrame:
@@ -111,17 +108,18 @@ class TaggingDataModule(SplitDataModule):
         return pd.DataFrame({"input": texts, "offsets": offsets, "words": words})
 
     @override
+    def label_ids(self, rows: pd.DataFrame) -> torch.Tensor:
+        tags = pd.Series(list(chain.from_iterable(rows["tags"])), dtype="string")
+        return torch.tensor(np.where(tags.isna(), UNLABELLED, class_ids(tags.fillna("O"), self.served_class_names)))
+
+    @override
     def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
         # Evaluation goes by length, so that a batch needs little padding.
         order = (
             np.arange(len(rows)) if split == "train" else np.argsort(-rows["words"].map(len).to_numpy(), kind="stable")
         )
         rows = rows.iloc[order]
-        tags, names = None, self.served_class_names
-        if split != "predict":
-            flat = pd.Series(list(chain.from_iterable(rows["tags"])), dtype="string")
-            tags = torch.from_numpy(class_ids(flat.fillna("O"), names))
-            tags[torch.tensor(flat.isna().to_numpy())] = UNLABELLED
+        tags, names = None if split == "predict" else self.label_ids(rows), self.served_class_names
         tokenizer = tokenizer_for(self.tokenizer_name, self.module)
         dataset = Sentences(rows["words"].tolist(), tags, names, tokenizer, order)
         sample = "".join(chain.from_iterable(rows["words"][:200]))
@@ -142,6 +140,19 @@ class TaggingDataModule(SplitDataModule):
         if not rows:
             raise DataError(f"{path} holds no sentences.")
         return pd.DataFrame(rows, columns=["words", "tags", "id"]).assign(split="", group="")
+
+
+def bio_tags(types: Iterable[str]) -> list[str]:
+    """List the tags for these span types."""
+    return ["O", *(f"{prefix}-{kind}" for kind in sorted(types) for prefix in "BI")]
+
+
+def describe_sentences(rows: pd.DataFrame) -> pd.DataFrame:
+    """From ``words`` and ``tags``, add each sentence's span ``types``, the rarest as its ``label``, and ``content``."""
+    counts = Counter(_types_of_spans(rows))
+    types = [{tag[2:] for tag in set(tags) if tag and tag != "O"} for tags in rows["tags"]]
+    rarest = [min(own, key=lambda kind: (counts[kind], kind), default="O") for own in types]
+    return rows.assign(types=types, label=rarest, content=comparable_text(rows["words"].map(" ".join)))
 
 
 def _types_of_spans(rows: pd.DataFrame) -> list[str]:

@@ -16,7 +16,6 @@ from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import (
     SimilarLabels,
     check_classes,
-    class_ids,
     ordered_names,
     thresholded,
     tidy_labels,
@@ -106,7 +105,7 @@ class TextDataModule(SplitDataModule):
 
     @override
     def read_inputs(self) -> pd.DataFrame:
-        return read_texts(self.source(), self.columns, self.encoding, self.header).to_frame("input")
+        return read_texts(self.source(), self.columns, self.encoding, self.header)
 
     @override
     def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
@@ -115,7 +114,7 @@ class TextDataModule(SplitDataModule):
         ids, lengths = encode(tokenizer, texts, truncation=True)
         check_vocabulary(tokenizer, ids, "".join(texts[:200]), self.max_unknown, split)
         _report_cut_texts(tokenizer, texts, lengths, split)
-        labels = None if split == "predict" else torch.from_numpy(class_ids(rows["label"], self.served_class_names))
+        labels = None if split == "predict" else self.label_ids(rows)
         # Evaluation goes by length, so that a batch needs little padding.
         order = torch.arange(len(texts)) if split == "train" else lengths.argsort(descending=True, stable=True)
         classes = [] if labels is None else self.served_class_names
@@ -166,10 +165,11 @@ class TokenisedTexts(Dataset):
         return {**tokens, extra: torch.stack([item[extra] for item in items])}
 
 
-def read_texts(path: Path, columns: Columns, encoding: str, header: bool | None) -> pd.Series:
-    """Read unlabelled texts from a table, or from a file with one on each line."""
+def read_texts(path: Path, columns: Columns, encoding: str, header: bool | None) -> pd.DataFrame:
+    """Read the ``id`` and ``input`` of unlabelled texts from a table, or from a file with one on each line."""
     delimiters = "\t;,|" if path.suffix.lower() == ".csv" else "\t"  # elsewhere a comma is part of the text
-    return columns.inputs(read_table(path, columns.header_names, encoding, header, delimiters))
+    table = read_table(path, columns.header_names, encoding, header, delimiters)
+    return pd.DataFrame({"id": table.ids(), "input": columns.inputs(table)})
 
 
 def comparable_text(texts: pd.Series) -> pd.Series:

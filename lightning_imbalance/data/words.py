@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
 
 import regex
 
@@ -74,3 +74,14 @@ def as_bio(tags: Sequence[str | None]) -> list[str | None]:
 def spans_in_text(tags: Sequence[str], offsets: Sequence[tuple[int, int]]) -> list[Span]:
     """Give the spans of tagged words as character offsets."""
     return [(offsets[start][0], offsets[end - 1][1], kind) for start, end, kind in spans_of(tags)]
+
+
+def tagged_words(text: str, spans: Sequence[Sequence[Any]] | None) -> tuple[list[str], list[str | None]]:
+    """Split a text into words, with BIO tags for the spans at these character offsets. ``None`` gives no tags."""
+    offsets = word_offsets(text, "words")
+    tags: list[str | None] = [None if spans is None else "O"] * len(offsets)
+    for start, end, kind in spans or ():
+        inside = [place for place, (first, last) in enumerate(offsets) if first < end and start < last]
+        for place in inside:
+            tags[place] = f"{'B' if place == inside[0] else 'I'}-{kind}"
+    return [text[start:end] for start, end in offsets], tags

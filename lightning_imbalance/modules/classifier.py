@@ -130,7 +130,7 @@ class Classifier(TaskModule):
     def on_fit_start(self) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if self.operating_point is not None and isinstance(data, SplitDataModule):
-            for split, rows in data.rows.groupby("split"):
+            for split, rows in data.rows[data.rows["split"] != "train"].groupby("split"):
                 self.operating_point.check_split(str(split), data.labels_in(rows))
 
     @override

@@ -168,3 +168,12 @@ def test_a_mistake_ends_in_one_message(command, line, message):
     Path("junk.ckpt").write_text("junk")
     with pytest.raises(SystemExit, match=f"(?s)^error: .*{message}"):
         command(line)
+
+
+def test_wandb_without_a_key_stops_instead_of_waiting(monkeypatch, tmp_path):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": "http://127.0.0.1:9", "HOME": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    process = tiny.run_python("-m", "lightning_imbalance", "fit", "--config", "digits", "--config", "wandb")
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 1 and "error: Weights & Biases has no API key" in output and "Traceback" not in output

@@ -39,7 +39,7 @@ def test_every_task_parses(task):
     config = parse(f"--config {task}")
     assert config["monitor"] in ("val/macro_f1", "val/balanced_accuracy", "val/span_f1")
     data = config["data.init_args"]
-    assert data["path"] or data.get("dataset") or task in ("text", "image", "tagging", "pan")
+    assert data["path"] or data.get("dataset") or task.removesuffix("-pool") in ("text", "image", "tagging", "pan")
 
 
 def test_a_method_may_come_before_its_task():

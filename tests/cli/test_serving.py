@@ -66,7 +66,8 @@ def scans():
         rows.append((f"scan {index}", f"{index}.png", label, index // 2))
     tiny.write_table("scans.csv", rows, ("id", "path", "label", "patient"))
     data = "--data.path scans.csv --data.group_column patient --data.val_fraction 0.3"
-    return f"fit --config image --config oversample {data} --model.backbone small --model.image_size 8 --trainer.max_epochs 4"
+    model = "--model.backbone small --model.image_size 8 --trainer.max_epochs 4"
+    return f"fit --config image --config oversample {data} {model}"
 
 
 def test_an_operating_point_is_met_on_validation_and_saved(command, scans):

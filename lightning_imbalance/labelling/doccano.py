@@ -1,0 +1,49 @@
+"""JSON Lines as doccano reads and writes it.
+
+doccano's export does not say whether anyone looked at a row. So suggestions go in the metadata, where they cannot
+come back as labels, and a sentence without spans has to be marked as such.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_imbalance.data.files import json_records
+from lightning_imbalance.labelling.answers import NOTHING, SKIP, Answer
+from lightning_imbalance.labelling.items import Item, Task
+
+ADVICE = (
+    f"Import it into doccano, with doccano-labels.json as the labels. Use {SKIP} where you cannot say, and when "
+    f"tagging mark any word as {NOTHING} if a sentence has no spans. Unzip the export into answers/."
+)
+_TWO_UNITS = re.compile("[\U00010000-\U0010ffff]")
+
+
+def request_files(name: str, items: list[Item], task: Task, classes: list[str]) -> dict[str, bytes]:
+    """Give the files to label, by name. doccano takes images as files, so each is named by its id."""
+    labels = [{"text": label} for label in [*classes, SKIP, *([NOTHING] if task == "tagging" else [])]]
+    files = {"doccano-labels.json": json.dumps(labels, ensure_ascii=False).encode()}
+    if task == "image":
+        return files | {f"{name}/{item.id}{Path(item.input).suffix}": Path(item.input).read_bytes() for item in items}
+    lines = (json.dumps(_record(item, task), ensure_ascii=False) + "\n" for item in items)
+    return files | {f"{name}.jsonl": "".join(lines).encode()}
+
+
+def read_answers(path: Path, encoding: str) -> Iterator[Answer]:
+    """Read the rows that have a label."""
+    for line, record in json_records(path, encoding):
+        if value := record.get("label") or record.get("labels"):
+            key = record.get("item_id") or Path(str(record.get("filename", ""))).stem
+            yield Answer(f"{path.name}, line {line}", str(key), value)
+
+
+def _record(item: Item, task: Task) -> dict[str, Any]:
+    record: dict[str, Any] = {"text": item.input, "label": [], "item_id": item.id}
+    if task != "tagging":
+        return record | {"suggestion": item.suggestion or ""}
+    if _TWO_UNITS.search(item.input):
+        # With a stand-in for each emoji, offsets are the same whether a browser or Python counts them.
+        record |= {"text": _TWO_UNITS.sub("□", item.input), "original": item.input}
+    return record | {"suggestion": "; ".join(f"{item.input[a:b]} = {kind}" for a, b, kind in item.suggestion or ())}

@@ -1,0 +1,91 @@
+"""Label Studio's tasks, labelling config and JSON export."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from lightning_imbalance.data.files import json_records
+from lightning_imbalance.data.image_files import upright_rgb
+from lightning_imbalance.errors import DataError
+from lightning_imbalance.labelling.answers import SKIP, Answer
+from lightning_imbalance.labelling.items import Item, Task
+from lightning_imbalance.labelling.ledger import timestamp
+
+ADVICE = "Import it into a Label Studio project set up with label-studio.xml. Put the JSON export into answers/."
+_LARGEST_SIDE = 768
+
+
+def request_files(name: str, items: list[Item], task: Task, classes: list[str]) -> dict[str, bytes]:
+    """Give the files to label, by name. Suggestions are predictions, which count only once someone submits them."""
+    tasks = [
+        {"data": {**_shown(item, task), "item_id": item.id}, "predictions": _predictions(item, task)} for item in items
+    ]
+    return {
+        "label-studio.xml": _config(task, classes),
+        f"{name}.json": json.dumps(tasks, ensure_ascii=False, indent=1).encode(),
+    }
+
+
+def read_answers(path: Path, encoding: str, task: Task) -> Iterator[Answer]:
+    """Read every submitted or skipped annotation."""
+    for number, record in json_records(path, encoding):
+        where = f"{path.name}, task {number}"
+        try:
+            key = str(record["data"].get("item_id"))
+            answers = [_answer(where, key, annotation, task) for annotation in record.get("annotations") or ()]
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise DataError(f"{where} is not in Label Studio's JSON format (not JSON-MIN): {error!r}") from None
+        yield from (answer for answer in answers if answer.value or task == "tagging")
+
+
+def _answer(where: str, key: str, annotation: dict[str, Any], task: Task) -> Answer:
+    values = [result["value"] for result in annotation["result"] if "value" in result]
+    value: Any = [choice for result in values for choice in result.get("choices", ())]
+    if task == "tagging":
+        value = [
+            (span["start"], span["end"], kind, span.get("text")) for span in values for kind in span.get("labels", ())
+        ]
+    person, moment = annotation.get("completed_by"), annotation.get("updated_at") or annotation.get("created_at")
+    person = person.get("id") if isinstance(person, dict) else person
+    by = None if person is None else f"Label Studio user {person}"
+    at = None if moment is None else timestamp(datetime.fromisoformat(moment))
+    return Answer(where, key, SKIP if annotation.get("was_cancelled") else value, by, at)
+
+
+def _config(task: Task, classes: list[str]) -> bytes:
+    view = ElementTree.Element("View")
+    shown, control, option = ("Image" if task == "image" else "Text"), "Choices", "Choice"
+    if task == "tagging":
+        control, option = "Labels", "Label"
+    ElementTree.SubElement(view, shown, name="item", value=f"${shown.lower()}")
+    options = ElementTree.SubElement(view, control, name="label", toName="item")
+    for name in classes:
+        ElementTree.SubElement(options, option, value=name)
+    ElementTree.indent(view)
+    return ElementTree.tostring(view, encoding="unicode").encode() + b"\n"
+
+
+def _shown(item: Item, task: Task) -> dict[str, str]:
+    if task != "image":
+        return {"text": item.input}
+    # Within the task, an image needs no storage to be set up.
+    image = upright_rgb(item.input, _LARGEST_SIDE)
+    image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    image.save(encoded := io.BytesIO(), "JPEG", quality=92)
+    return {"image": "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()}
+
+
+def _predictions(item: Item, task: Task) -> list[dict[str, Any]]:
+    if not item.suggestion:
+        return []
+    kind, values = "choices", [{"choices": [item.suggestion]}]
+    if task == "tagging":
+        kind = "labels"
+        values = [{"start": a, "end": b, "text": item.input[a:b], "labels": [label]} for a, b, label in item.suggestion]
+    result = [{"from_name": "label", "to_name": "item", "type": kind, "value": value} for value in values]
+    return [{"model_version": "lightning-imbalance", "result": result}]

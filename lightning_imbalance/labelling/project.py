@@ -1,0 +1,106 @@
+"""What a ledger says: what was asked, and which answers stand."""
+
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning_imbalance.data.classes import ordered_names
+from lightning_imbalance.errors import ConfigurationError
+from lightning_imbalance.labelling.answers import SKIP
+from lightning_imbalance.labelling.items import Item, Task
+from lightning_imbalance.labelling.ledger import Event, Ledger
+
+Status = Literal["labelled", "pending", "skipped", "disputed"]
+DECIDER = "decisions"
+"""Answers by this name settle an item, whatever others say and whenever they said it."""
+
+
+class Project:
+    """A labelling folder. ``task`` may be left out for one that has a ledger already."""
+
+    def __init__(self, folder: str | Path, task: Task | None = None, writes: bool = True) -> None:
+        self.folder = Path(folder).expanduser()
+        self.ledger = Ledger(self.folder, writes)
+        known = next((event["task"] for event in self.ledger.of_kind("classes")), None)
+        if not (known or task):
+            raise ConfigurationError(
+                f"{self.folder} has no ledger. Give the folder that `fit` had as its labels_folder."
+            )
+        if known and task and known != task:
+            raise ConfigurationError(f"{self.folder} holds labels for the task {known!r}, not {task!r}.")
+        self.task: Task = known or task
+
+    def declare(self, classes: list[str]) -> None:
+        """Record the classes that people may choose from."""
+        if new := [name for name in classes if name not in self._declared()]:
+            self.ledger.add([{"event": "classes", "task": self.task, "names": new}])
+
+    def classes(self) -> list[str]:
+        """List the declared classes, and those that people have brought in and not taken back."""
+        values = [answer["value"] for own in self.latest_answers().values() for answer in _counting(own)]
+        return ordered_names({*self._declared(), *(name for value in values for name in _names_in(value))} - {SKIP})
+
+    def asked(self) -> dict[str, Event]:
+        """Give the question about each item that has been asked about, oldest first."""
+        return {event["id"]: event for event in self.ledger.of_kind("asked")}
+
+    def ask(self, items: list[Item], split: str, number: int) -> None:
+        """Record that these items are being asked about, in round ``number``."""
+        self.ledger.add([{"event": "asked", "round": number, "split": split, **vars(item)} for item in items])
+
+    @staticmethod
+    def item(question: Event) -> Item:
+        """Give the item of a question."""
+        return Item(question["id"], question["input"], question["origins"], question["suggestion"])
+
+    def latest_answers(self) -> dict[str, dict[str, Event]]:
+        """Give each person's latest answer on each item."""
+        latest: dict[str, dict[str, Event]] = defaultdict(dict)
+        for answer in sorted(self.ledger.of_kind("answer"), key=lambda answer: answer["at"]):
+            latest[answer["id"]][answer["by"]] = answer
+        return dict(latest)
+
+    def verdicts(self) -> dict[str, tuple[Status, Any]]:
+        """Give the status of every item that has been asked about, with its label if it has one."""
+        latest = self.latest_answers()
+        return {key: _verdict(_counting(latest.get(key, {}))) for key in self.asked()}
+
+    def labels(self) -> dict[str, Any]:
+        """Give the label of every item that has one."""
+        return {key: label for key, (status, label) in self.verdicts().items() if status == "labelled"}
+
+    def class_counts(self, split: str) -> Counter[str]:
+        """Count a split's labelled items of each class, or its spans of each type."""
+        asked = self.asked()
+        return Counter(
+            name for key, label in self.labels().items() if asked[key]["split"] == split for name in _names_in(label)
+        )
+
+    def with_status(self, wanted: Status) -> list[Item]:
+        """List the items that have this status."""
+        asked = self.asked()
+        return [self.item(asked[key]) for key, (status, _) in self.verdicts().items() if status == wanted]
+
+    def reports(self) -> list[dict[str, float]]:
+        """Give the latest report of each round."""
+        by_round = {event["scores"]["round"]: event["scores"] for event in self.ledger.of_kind("report")}
+        return [by_round[number] for number in sorted(by_round)]
+
+    def _declared(self) -> set[str]:
+        return {name for event in self.ledger.of_kind("classes") for name in event["names"]}
+
+
+def _names_in(label: Any) -> list[str]:
+    return [label] if isinstance(label, str) else [kind for _, _, kind in label]
+
+
+def _counting(answers: dict[str, Event]) -> list[Event]:
+    return [answers[DECIDER]] if DECIDER in answers else list(answers.values())
+
+
+def _verdict(answers: list[Event]) -> tuple[Status, Any]:
+    labels = {json.dumps(answer["value"]): answer["value"] for answer in answers if answer["value"] != SKIP}
+    if len(labels) == 1:
+        return "labelled", next(iter(labels.values()))
+    return "disputed" if labels else "skipped" if answers else "pending", None

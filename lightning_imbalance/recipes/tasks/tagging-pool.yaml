@@ -1,0 +1,4 @@
+# Have unlabelled posts labelled, round by round: give --data.path, --data.classes and a strategy.
+extends: tagging
+data:
+  class_path: lightning_imbalance.TaggingPoolDataModule
