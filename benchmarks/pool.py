@@ -19,7 +19,7 @@ class Measure(pl.Callback):
 
     def on_train_start(self, trainer, model):
         run = Coordinator.of(trainer)
-        loader, pool = run.loader.original, Pool(run.plan.available, self.loop.budget, self.loop.picks)
+        loader, pool = run.loader, Pool(run.plan.available, self.loop.budget, self.loop.picks)
         rows = pool.unlabelled()[pool.tokens[pool.unlabelled()].argsort(descending=True)].split(2 * loader.batch_size)
         batches = [
             to_device(trainer, loader.collate_fn([loader.dataset[row] for row in part.tolist()])) for part in rows

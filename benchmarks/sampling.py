@@ -6,13 +6,14 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, TensorDataset, WeightedRandomSampler
 from torchsampler import ImbalancedDatasetSampler
 
-from benchmarks.timing import compare, now, timed
+from benchmarks.timing import compare, in_own_process, now, timed
 from benchmarks.workloads import long_tailed_labels
 from lightning_imbalance import PredictionHistory
 from lightning_imbalance.bridge.loader import PlannedLoader
 from lightning_imbalance.bridge.plan import Plan, Sharding
 from lightning_imbalance.bridge.sightings import Sightings
 from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.cli.memory import keep_freed_memory
 from lightning_imbalance.functional.sampling import class_prior_probabilities, gini, sabi_probabilities
 
 SIZE, BATCH, WINDOW = 1_000_000, 256, 10
@@ -70,6 +71,12 @@ class Update:
         return labels.where(torch.rand(len(labels)) > 0.3, torch.randint(self.classes, labels.shape))
 
 
+def update_timer(size, as_command):
+    if as_command:
+        keep_freed_memory()
+    return Update(size, 1000).seconds
+
+
 def run(options):
     plan = plan_for(SIZE, 1000)
     dataset, weights = (
@@ -95,9 +102,12 @@ def run(options):
     yield compare(
         "SABI's epoch update, 1M examples, 1,000 classes", "one `WeightedRandomSampler` draw", update.seconds, weighted
     )
-    yield compare(
-        "The same update on 10M examples", "on 1M", Update(10 * SIZE, 1000).seconds, update.seconds, 3, "time"
-    )
+    for allocator, as_command in (("default allocator", False), ("the command's allocator", True)):
+        with (
+            in_own_process(update_timer, 10 * SIZE, as_command) as large,
+            in_own_process(update_timer, SIZE, as_command) as small,
+        ):
+            yield compare(f"The same update on 10M examples, {allocator}", "on 1M", large, small, 3, "time")
     for classes in (10, 30_000):
         update = Update(SIZE, classes)
         peak, kept = update.peak_bytes() / SIZE, update.history.predictions.untyped_storage().nbytes() / SIZE

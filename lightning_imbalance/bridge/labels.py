@@ -96,7 +96,7 @@ def _read_labels(dataset: Any, rows: Tensor) -> Tensor:
             if (inside := (rows >= start) & (rows < end)).any():
                 labels[inside] = _read_labels(part, rows[inside] - start)
         return labels
-    path = _label_path([dataset[row] for row in _spread(rows).tolist()])
+    path = _label_path({row: dataset[row] for row in _spread(rows).tolist()})
     if _is_plain(dataset, TensorDataset):
         return as_class_ids(dataset.tensors[path[0]].cpu()[rows])
     stored = _stored_labels(dataset, path)
@@ -105,32 +105,32 @@ def _read_labels(dataset: Any, rows: Tensor) -> Tensor:
     return _load_labels(dataset, rows, path)
 
 
-def _label_path(items: list[Any]) -> Path:
-    """Choose the field by its name, or as the only one that holds a whole number."""
-    paths = [path for path, _ in fields_of(items[0]) if path]
+def _label_path(items: dict[int, Any]) -> Path:
+    """Choose the field by its name, or as the only one that holds a whole number other than the row's own."""
+    paths = [path for path, _ in fields_of(next(iter(items.values()))) if path]
     if named := [path for path in paths if is_named_label(path)]:
         return min(named, key=lambda path: LABEL_NAMES.index(path[-1]))
     if paths == [(0,), (1,)]:
         return (1,)
-    whole = [path for path in paths if all(_is_whole_number(item, path) for item in items)]
-    if len(whole) == 1:
+    numbers = {path: [_whole_number(item, path) for item in items.values()] for path in paths}
+    whole = [path for path, values in numbers.items() if None not in values and values != list(items)]
+    integers = [path for path in whole if not isinstance(numbers[path][0], float)]  # rather than a weight of 1.0
+    if len(whole := integers or whole) == 1:
         return whole[0]
-    if (1,) in whole:
-        return (1,)
     raise DataError(
         f"Cannot tell which field of the data set's items is the class label ({len(whole)} hold a single whole "
         "number). Pass `labels=` with the class id of every row. Multi-label targets are not supported."
     )
 
 
-def _is_whole_number(item: Any, path: Path) -> bool:
+def _whole_number(item: Any, path: Path) -> float | None:
     try:
         value = field_at(item, path)
     except LookupError:  # items of different lengths
-        return False
-    if isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) == 1:
+        return None
+    if isinstance(value, Tensor | np.ndarray | np.generic) and np.prod(value.shape) == 1:
         value = value.item()
-    return isinstance(value, int | float | np.number | np.bool_) and float(value).is_integer()
+    return value if isinstance(value, int | float) and float(value).is_integer() else None
 
 
 def _stored_labels(dataset: Any, path: Path) -> np.ndarray | None:
@@ -141,7 +141,10 @@ def _stored_labels(dataset: Any, path: Path) -> np.ndarray | None:
         stored = next((getattr(dataset, name) for name in LABEL_NAMES if hasattr(dataset, name)), None)
     if not hasattr(stored, "__len__") or len(stored) != len(dataset):
         return None
-    array = stored.cpu().numpy() if isinstance(stored, Tensor) else np.asarray(stored, dtype=None)
+    try:
+        array = stored.cpu().numpy() if isinstance(stored, Tensor) else np.asarray(stored)
+    except ValueError:  # rows of different lengths
+        return None
     return array.reshape(-1) if array.size == len(dataset) and array.dtype.kind in "biufU" else None
 
 

@@ -53,7 +53,7 @@ class Plan:
         epoch: The number of epochs closed so far in this round.
     """
 
-    def __init__(self, available: TrainingSet, sharding: Sharding, draws_per_example: float, seed: int) -> None:
+    def __init__(self, available: TrainingSet, sharding: Sharding, draws_per_example: float, seed: int = 0) -> None:
         self.available = available
         self.sharding = sharding
         self.seed = seed

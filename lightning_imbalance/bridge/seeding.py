@@ -6,6 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
+
+from lightning_imbalance.bridge.fit_loop import gather_objects
+from lightning_imbalance.errors import DataError
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -16,6 +20,21 @@ def derive_seed(*parts: int | str) -> int:
 def seeded_generator(*parts: int | str) -> torch.Generator:
     """Make a private generator from ``parts``."""
     return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def agree_on_seeds(trainer: Trainer, generator: torch.Generator | None, data_digest: str) -> list[int]:
+    """Draw a seed on every rank, and check on the way that all have the same data.
+
+    A seed from each rank's own generator keeps ranks that shared a random stream together, and the others apart.
+    """
+    own = int(torch.randint(2**31, (), generator=generator, device="cpu"))
+    seeds, digests = zip(*gather_objects(trainer, (own, data_digest)), strict=True)
+    if len(set(digests)) > 1:
+        raise DataError(
+            "The ranks have different training rows or labels. Give every rank the whole training set, split "
+            "with the same seed; the callback shards it."
+        )
+    return list(seeds)
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:

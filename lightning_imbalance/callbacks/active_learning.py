@@ -142,7 +142,7 @@ class ActiveLearningLoop(Part):
             self._allow_epochs(run)
 
     @override
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The optimisers exist now, sized for one round, and a checkpoint has not yet been loaded into them.
         self._reset_optimizers = rounds.OptimizerReset(trainer)
         self._has_optimizers = True
@@ -211,7 +211,7 @@ class ActiveLearningLoop(Part):
 
     def _query(self, run: Coordinator) -> None:
         self.number += 1
-        self._ask(run, Query(run.trainer, run.loader.original, run.plan, run.origin, self.number))
+        self._ask(run, Query(run.trainer, run.loader, run.plan, run.origin, self.number))
 
     def _stop_early(self, run: Coordinator) -> None:
         self.stop_asked = True

@@ -1,16 +1,21 @@
 """What all callbacks of this package have in common."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pytorch_lightning
 from lightning.pytorch import Callback
 
 from lightning_imbalance.errors import ConfigurationError
 
+if TYPE_CHECKING:  # the two Callback classes are twins, but their annotations name different Trainers
+
+    class TwinCallback: ...
+else:
+    from pytorch_lightning import Callback as TwinCallback
+
 STATE_FORMAT = 1
 
 
-class PortableCallback(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class PortableCallback(Callback, TwinCallback):
     """A callback that the Trainers of both ``lightning.pytorch`` and ``pytorch_lightning`` accept."""
 
 

@@ -14,31 +14,23 @@ from typing_extensions import override
 
 from lightning_imbalance.bridge import fit_loop
 from lightning_imbalance.bridge.labels import content_digest, read_training_set
-from lightning_imbalance.bridge.loader import PlannedLoader, rows_and_draws, sampler_of, single_loader
 from lightning_imbalance.bridge.logits import Origin
-from lightning_imbalance.bridge.plan import Plan, Sharding
-from lightning_imbalance.bridge.seeding import derive_seed, seed_globals
+from lightning_imbalance.bridge.plan import Plan
+from lightning_imbalance.bridge.seeding import agree_on_seeds, derive_seed, seed_globals
 from lightning_imbalance.bridge.sightings import Sightings
 from lightning_imbalance.bridge.step_watcher import StepWatcher
+from lightning_imbalance.bridge.takeover import Takeover
 from lightning_imbalance.bridge.training_set import TrainingSet
 from lightning_imbalance.callbacks.base import PortableCallback, unversioned, versioned
 from lightning_imbalance.callbacks.progress import Progress
-from lightning_imbalance.errors import ConfigurationError, DataError
+from lightning_imbalance.callbacks.roles import method_names, parts_by_role
+from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.protocols import ScoresBatches, TakesClassCounts
 
 if TYPE_CHECKING:
     from lightning_imbalance.callbacks.part import Part
 
 P = TypeVar("P", bound="Part")
-
-# The order in which an epoch is closed, and each job in words.
-ROLES = {
-    "history": "keep the prediction history",
-    "warmup": "decide when warm-up ends",
-    "pressure": "set the selection pressure",
-    "sampler": "set the sampling weights",
-    "rows": "choose the labelled rows",
-}
 
 
 class Coordinator(PortableCallback):
@@ -54,16 +46,16 @@ class Coordinator(PortableCallback):
 
     trainer: Trainer
     plan: Plan
-    loader: PlannedLoader
+    _takeover: Takeover
 
     def __init__(self) -> None:
         self.progress = Progress()
-        self.parts: dict[str, Part] = {}
+        self.roles: dict[str, Part] = {}
         self.records_steps = self.tracks_confidence = self.scores_examples = False
         self.round_epochs: int | None = None
         self.until_fit_ends = ExitStack()
         self._module: LightningModule | None = None
-        self._fitting = self._planned = self._resuming = self._resumed_at_batch_end = False
+        self._fitting = self._resuming = self._resumed_at_batch_end = False
         self._watcher: StepWatcher | None = None
         self._sightings: Sightings | None = None
 
@@ -86,7 +78,7 @@ class Coordinator(PortableCallback):
 
     def find(self, kind: type[P]) -> P | None:
         """Find the part of this kind."""
-        part = self.parts.get(kind.role)
+        part = self.roles.get(kind.role)
         return part if isinstance(part, kind) else None
 
     def need(self, kind: type[P], user: Part) -> P:
@@ -96,6 +88,11 @@ class Coordinator(PortableCallback):
                 f"{type(user).__name__} needs a {kind.__name__} callback. Add one, or use a whole method such as SABI."
             )
         return part
+
+    @property
+    def loader(self) -> DataLoader:
+        """The user's own training loader."""
+        return self._takeover.original
 
     @property
     def epochs_done(self) -> int:
@@ -134,7 +131,7 @@ class Coordinator(PortableCallback):
         self.plan.examples = examples
         self.progress.round_start, self.progress.weighted_batches = self.progress.epoch, 0
         self.enter_round(self.progress.round + 1)
-        for role, part in self.parts.items():
+        for role, part in self.roles.items():
             if role != "rows":
                 part.reset()
         self._plan_epoch()
@@ -162,7 +159,7 @@ class Coordinator(PortableCallback):
     # Lightning's hooks
 
     @override
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.until_fit_ends.enter_context(isolate_rng())
         if self._resumed_at_batch_end:
             fit_loop.run_validation_if_due(trainer)
@@ -170,7 +167,7 @@ class Coordinator(PortableCallback):
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.progress.validated.items()})
         if self.progress.epoch == self.progress.batches == 0:
             self.progress.epochs_before = trainer.current_epoch
-        for part in self.parts.values():
+        for part in self.roles.values():
             part.on_start(self)
         self._share_class_counts()
         if self.records_steps or (self.scores_examples and not isinstance(pl_module, ScoresBatches)):
@@ -179,21 +176,21 @@ class Coordinator(PortableCallback):
             self.until_fit_ends.callback(self._watcher.reader.close)
 
     @override
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close_epoch()  # one that was cut short is still open
-        for part in self.parts.values():
+        for part in self.roles.values():
             part.on_epoch_start(self)
         self._share_class_counts()
         self.seed_at("epoch")
 
     @override
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self.seed_at("step", batch_idx)
         if self._watcher is not None:
             self._watcher.before_step(batch, batch_idx, self.sightings if self.records_steps else None)
 
     @override
-    def on_train_batch_end(  # type: ignore[override]
+    def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self.progress.batches = batch_idx + 1
@@ -205,46 +202,46 @@ class Coordinator(PortableCallback):
                 self.progress.origin = asdict(self._watcher.reader.origin)
 
     @override
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting and not trainer.sanity_checking:
             self.seed_at("validation", self.progress.batches)
 
     @override
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting:
             if not trainer.sanity_checking:
                 self.progress.validated = fit_loop.scalar_metrics(trainer)
-            for part in self.parts.values():
+            for part in self.roles.values():
                 part.on_validation(self)
 
     @override
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit_loop.epoch_is_complete(trainer):  # one that was cut short may be taken up again
             self._close_epoch()
 
     @override
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:  # type: ignore[override]
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_sightings()
-        for part in self.parts.values():
+        for part in self.roles.values():
             part.on_end(self)
 
     @override
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end_fit()
 
     @override
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:  # type: ignore[override]
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end_fit()
 
     @override
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:  # type: ignore[override]
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if not self._fitting:
             return
         state = checkpoint.get("callbacks", {}).get(self.state_key, {})
-        if (saved := state.get("methods", self._methods())) != self._methods():
+        if (saved := state.get("methods", method_names(self.trainer))) != method_names(self.trainer):
             raise ConfigurationError(
                 f"The checkpoint was trained with {' + '.join(saved)}, but this Trainer has "
-                f"{' + '.join(self._methods())}. Resume with the same callbacks, or load only the weights."
+                f"{' + '.join(method_names(self.trainer))}. Resume with the same callbacks, or load only the weights."
             )
         if state.get("progress", {}).get("batches"):
             fit_loop.reopen_saved_epoch(checkpoint)
@@ -256,30 +253,33 @@ class Coordinator(PortableCallback):
     def state_dict(self) -> dict[str, Any]:
         if self._fitting:
             self._save_sightings()
-        return versioned(methods=self._methods(), progress=asdict(self.progress))
+        if self._takeover.plan is not None:
+            self.progress.layout = [self.plan.sharding.batch_size, self.plan.sharding.world_size]
+        return versioned(methods=method_names(self.trainer), progress=asdict(self.progress))
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.progress = Progress(**unversioned(state_dict)["progress"])
-        self._planned, self._sightings = False, None
+        self._takeover.plan = self._sightings = None
 
     # The steps behind them
 
     def _begin_fit(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.parts = _parts_by_role(trainer)
+        self.roles = parts_by_role(trainer)
         self.records_steps = self.tracks_confidence = self.scores_examples = False
-        for part in self.parts.values():
+        for part in self.roles.values():
             part.connect(self)
         if trainer.global_step == 0 or trainer.lightning_module is not self._module:
             self._start_afresh()
         self._module = trainer.lightning_module
-        self._fitting, self._planned, self._sightings = True, False, None
-        self.until_fit_ends.enter_context(fit_loop.training_loader_replaced(trainer, self._take_over))
+        self._takeover = Takeover(trainer, self._given("labels"), self._adopt)
+        self._fitting, self._sightings = True, None
+        self.until_fit_ends.enter_context(self._takeover.in_force())
 
     def _start_afresh(self) -> None:
         self.progress = Progress()
-        for part in self.parts.values():
+        for part in self.roles.values():
             part.reset()
 
     def _end_fit(self) -> None:
@@ -287,75 +287,28 @@ class Coordinator(PortableCallback):
         self._watcher = None
         self.until_fit_ends.close()
 
-    def _take_over(self, loaders: Any) -> PlannedLoader:
-        loader = single_loader(loaders)
-        batches: Any = loader.batch_sampler
-        sharding = Sharding(batches.batch_size, batches.drop_last, self.trainer.global_rank, self.trainer.world_size)
-        if self._planned:
-            self._check_reloaded(loader)
-            self.plan.sharding = sharding
-        else:
-            self._make_plan(loader, sharding)
-        self.progress.layout = [sharding.batch_size, sharding.world_size]
-        if hasattr(self, "loader"):
-            self.loader.stop_workers()
-        self.loader = PlannedLoader(loader, self.plan, lambda: fit_loop.batches_begun(self.trainer))
-        self.until_fit_ends.callback(self._release_loader)
-        return self.loader
-
-    def _release_loader(self) -> None:
-        if hasattr(self, "loader"):
-            self.loader.stop_workers()
-            fit_loop.forget_training_loader(self.trainer, self.loader, self.loader.original)
-            del self.loader
-
-    def _make_plan(self, loader: DataLoader, sharding: Sharding) -> None:
-        rows, draws = rows_and_draws(sampler_of(loader))
-        available = read_training_set(loader.dataset, rows, self._given("labels"))
-        digests = available.fingerprint, content_digest(loader.dataset, rows)
-        if self.progress.has_other_data(*digests):
-            if self._resuming:
-                raise DataError(
-                    "The checkpoint was trained on different data (other rows, labels or order), so its sampling "
-                    "state does not apply. Resume with the same data and split, or load only the weights."
-                )
-            self._start_afresh()
+    def _adopt(self, plan: Plan, loader: DataLoader) -> None:
+        labels, content = plan.available.fingerprint, content_digest(loader.dataset, plan.available.rows)
         if self._resuming:
-            self.progress.check_layout(sharding)
-        self.progress.labels_digest, self.progress.content_digest = digests
-        # Each rank's own seed keeps ranks that shared a random stream together, and the others apart.
-        own_seed = int(torch.randint(2**31, (), generator=loader.generator, device="cpu"))
-        seeds, fingerprints = zip(*fit_loop.gather_objects(self.trainer, (own_seed, digests[0])), strict=True)
-        if len(set(fingerprints)) > 1:
-            raise DataError(
-                "The ranks have different training rows or labels. Give every rank the whole training set, split "
-                "with the same seed; the callback shards it."
-            )
-        self.progress.seeds = self.progress.seeds or list(seeds)
-        self.plan = Plan(available, sharding, draws / len(rows), self.progress.seed())
-        self._planned = True
-        for part in self.parts.values():
+            self.progress.check_resumable(labels, content, plan.sharding)
+        elif self.progress.has_other_data(labels, content):
+            self._start_afresh()
+        self.progress.labels_digest, self.progress.content_digest = labels, content
+        seeds = agree_on_seeds(self.trainer, loader.generator, labels)
+        self.progress.seeds = self.progress.seeds or seeds
+        self.plan, plan.seed = plan, self.progress.seed()
+        for part in self.roles.values():
             part.on_data(self)
         self._plan_epoch()
 
-    def _check_reloaded(self, loader: DataLoader) -> None:
-        rows, _ = rows_and_draws(sampler_of(loader))
-        if loader.dataset is self.loader.dataset and torch.equal(rows, self.plan.available.rows):
-            return
-        if read_training_set(loader.dataset, rows, self._given("labels")).fingerprint != self.progress.labels_digest:
-            raise DataError(
-                "The reloaded training loader has other rows or labels, so the plan no longer fits it. "
-                "Keep the training set the same within one fit."
-            )
-
     def _plan_epoch(self) -> None:
-        sampler: Any = self.parts.get("sampler")
+        sampler: Any = self.roles.get("sampler")
         self.plan.begin_epoch(self.epochs_done, None if sampler is None else sampler.probabilities(self))
 
     def _close_epoch(self) -> None:
         if not self.progress.batches:
             return
-        values = {name: value for part in self.parts.values() for name, value in part.close_epoch(self).items()}
+        values = {name: value for part in self.roles.values() for name, value in part.close_epoch(self).items()}
         self.log_metrics(values)
         self.progress.close_epoch()
         self._sightings = None
@@ -371,25 +324,5 @@ class Coordinator(PortableCallback):
             self._module.set_class_counts(self.plan.examples.class_counts, self.plan.expected_draws())
 
     def _given(self, argument: str) -> Any:
-        values = (getattr(part, argument) for part in self.parts.values())
+        values = (getattr(part, argument) for part in self.roles.values())
         return next((value for value in values if value is not None), None)
-
-    def _methods(self) -> list[str]:
-        return sorted(type(callback).__name__ for callback in _ours(self.trainer))
-
-
-def _ours(trainer: Trainer) -> list[Any]:
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return [item for item in callbacks if isinstance(item, PortableCallback) and not isinstance(item, Coordinator)]
-
-
-def _parts_by_role(trainer: Trainer) -> dict[str, Part]:
-    parts = {}
-    for role in reversed(ROLES):
-        owners = [(owner, part) for owner in _ours(trainer) for part in owner.parts if part.role == role]
-        if len(owners) > 1:
-            names = " and ".join(type(owner).__name__ for owner, _ in owners)
-            raise ConfigurationError(f"{names} both {ROLES[role]}. Keep one of them.")
-        if owners:
-            parts[role] = owners[0][1]
-    return dict(reversed(parts.items()))

@@ -128,7 +128,7 @@ def _second_pass(run: Coordinator) -> Sightings:
     seeds = [derive_seed(plan.seed, "refresh", plan.epoch, index, sharding.rank) for index in indices]
     per_word = plan.examples.lengths is not None  # the data set also has tags that the plan may hide
     with evaluating(run.trainer.lightning_module):
-        scored = score_examples(run.trainer, run.loader.original, batches, seeds, run.origin)
+        scored = score_examples(run.trainer, run.loader, batches, seeds, run.origin)
         for index, (scores, labels) in enumerate(scored):
             sightings.add(index, scores.logits, None if per_word else labels)
     return sightings

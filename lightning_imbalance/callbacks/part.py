@@ -57,7 +57,7 @@ class Part(PortableCallback):
         """Act when training is over."""
 
     @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             Coordinator.install(trainer)
 
@@ -77,7 +77,7 @@ class Method(PortableCallback):
         self.parts = list(parts)
 
     @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:  # type: ignore[override]
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.parts[0].setup(trainer, pl_module, stage)
 
     @override

@@ -55,8 +55,13 @@ class Progress:
         contents = {self.content_digest, content_digest} - {None}
         return self.labels_digest not in (None, labels_digest) or len(contents) > 1
 
-    def check_layout(self, sharding: Sharding) -> None:
-        """Refuse to go on in mid-epoch with batches that are cut differently."""
+    def check_resumable(self, labels_digest: str, content_digest: str | None, sharding: Sharding) -> None:
+        """Refuse to go on with other data, or in mid-epoch with batches that are cut differently."""
+        if self.has_other_data(labels_digest, content_digest):
+            raise DataError(
+                "The checkpoint was trained on different data (other rows, labels or order), so its sampling "
+                "state does not apply. Resume with the same data and split, or load only the weights."
+            )
         if self.batches and self.layout != [sharding.batch_size, sharding.world_size]:
             raise DataError(
                 f"The checkpoint was saved in mid-epoch with batch size {self.layout[0]} on {self.layout[1]} "

@@ -104,7 +104,7 @@ class AdaptiveWarmup(Part):
 
     @override
     def on_end(self, run: Coordinator) -> None:
-        if "sampler" in run.parts and not run.progress.weighted_batches and not run.trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if "sampler" in run.roles and not run.progress.weighted_batches and not run.trainer.fast_dev_run:  # type: ignore[attr-defined]
             rank_zero_info("Training ended within the warm-up, so it was plainly shuffled throughout.")
 
     def _cap(self, run: Coordinator) -> float:

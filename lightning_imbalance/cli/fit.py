@@ -1,6 +1,7 @@
 """The ``fit`` subcommand."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -105,13 +106,13 @@ class FitCLI(RecipeCLI):
         self.folder.begin(self.config_text(), self.datamodule)
 
     def _report(self, path: str | Path, facts: dict[str, Any], verbose: bool) -> None:
-        tested = {}
+        tested: Mapping[str, float] = {}
         if self._has_test_data():
             [tested] = self.trainer.test(self.model, None, path, verbose, self.datamodule, weights_only=True)
         if self.trainer.is_global_zero:
             checkpoint, run = read_checkpoint(path), Coordinator.of(self.trainer)
             after_warmup = None
-            if run is not None and "warmup" in run.parts:
+            if run is not None and "warmup" in run.roles:
                 after_warmup = checkpoint["callbacks"][run.state_key]["progress"]["weighted_batches"] > 0
             run_facts = {
                 "monitor": self.config["monitor"],

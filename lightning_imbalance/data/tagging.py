@@ -102,7 +102,7 @@ class TaggingDataModule(SplitDataModule):
 
     @override
     def input_rows(self, inputs: list[Any]) -> pd.DataFrame:
-        rule = getattr(self.module, "word_rule", "words")
+        rule: WordRule = getattr(self.module, "word_rule", "words")
         texts, offsets = zip(*(text_and_offsets(item, rule) for item in inputs), strict=True)
         words = [[text[start:end] for start, end in places] for text, places in zip(texts, offsets, strict=True)]
         return pd.DataFrame({"input": texts, "offsets": offsets, "words": words})

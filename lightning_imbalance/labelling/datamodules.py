@@ -56,7 +56,7 @@ class PoolDataModule(SplitDataModule):
     def project(self) -> Project:
         """The labelling folder. Opening it takes in any new answers."""
         self.source()  # a wrong path is refused before anything is written
-        project = Project(self.labels_folder, self.task, writes=rank_zero_only.rank == 0)
+        project = Project(self.labels_folder, self.task, writes=rank_zero_only.rank == 0)  # type: ignore[attr-defined]
         if len({*self.declared, *project.classes()}) < (1 if self.task == "tagging" else 2):
             raise ConfigurationError("List what people may choose from, as in --data.classes [billing,login].")
         with project.ledger.locked():

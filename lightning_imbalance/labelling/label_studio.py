@@ -83,7 +83,8 @@ def _shown(item: Item, task: Task) -> dict[str, str]:
 def _predictions(item: Item, task: Task) -> list[dict[str, Any]]:
     if not item.suggestion:
         return []
-    kind, values = "choices", [{"choices": [item.suggestion]}]
+    kind = "choices"
+    values: list[dict[str, Any]] = [{"choices": [item.suggestion]}]
     if task == "tagging":
         kind = "labels"
         values = [{"start": a, "end": b, "text": item.input[a:b], "labels": [label]} for a, b, label in item.suggestion]

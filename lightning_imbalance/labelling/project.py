@@ -22,14 +22,14 @@ class Project:
     def __init__(self, folder: str | Path, task: Task | None = None, writes: bool = True) -> None:
         self.folder = Path(folder).expanduser()
         self.ledger = Ledger(self.folder, writes)
-        known = next((event["task"] for event in self.ledger.of_kind("classes")), None)
-        if not (known or task):
+        known = next((event["task"] for event in self.ledger.of_kind("classes")), task)
+        if known is None:
             raise ConfigurationError(
                 f"{self.folder} has no ledger. Give the folder that `fit` had as its labels_folder."
             )
-        if known and task and known != task:
+        if task not in (None, known):
             raise ConfigurationError(f"{self.folder} holds labels for the task {known!r}, not {task!r}.")
-        self.task: Task = known or task
+        self.task: Task = known
 
     def declare(self, classes: list[str]) -> None:
         """Record the classes that people may choose from."""

@@ -13,7 +13,7 @@ _MOST_LISTED = 20
 def describe(project: Project) -> str:
     """Give the counts by status and by class, what needs attention, and the learning curve."""
     asked, verdicts = project.asked(), project.verdicts()
-    statuses = Counter((status, asked[key]["split"]) for key, (status, _) in verdicts.items())
+    statuses: Counter[tuple[str, str]] = Counter((status, asked[key]["split"]) for key, (status, _) in verdicts.items())
     labels = Counter({(name, split): count for split in SPLITS for name, count in project.class_counts(split).items()})
     budget = "".join(f" of a budget of {event['items']:,}" for event in list(project.ledger.of_kind("budget"))[-1:])
     parts = [

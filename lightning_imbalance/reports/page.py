@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 from jinja2 import Environment, PackageLoader
 
-from lightning_imbalance.reports.results import Results
+from lightning_imbalance.reports.results import Results, in_words
 from lightning_imbalance.reports.sections import Sections
 from lightning_imbalance.reports.spreadsheet import write_csv
 from lightning_imbalance.reports.verdict import cautions, verdict
@@ -43,6 +43,4 @@ def _cell(value: object) -> str:
 
 def _heading(name: str) -> str:
     """Spell out our own names, and leave a class's as it is."""
-    if name.startswith("labelled/"):
-        return name.removeprefix("labelled/")
-    return name.replace("/", " ").replace("_", " ").replace("f1", "F1")
+    return name.removeprefix("labelled/") if name.startswith("labelled/") else in_words(name)

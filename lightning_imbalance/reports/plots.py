@@ -12,6 +12,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
+from lightning_imbalance.reports.results import in_words
+
 P = ParamSpec("P")
 Colours = dict[str, Any]
 _STYLE = {
@@ -132,7 +134,7 @@ def mean_curves(
     table: pd.DataFrame, step: str, x: str, y: str, colours: Colours, log: bool = False, marks: pd.Series | None = None
 ) -> Figure:
     """Draw each method's mean of ``y`` at each ``step``, with a band for the range. ``marks`` are dotted uprights."""
-    figure, axes = _axes(*(name.replace("_", " ").replace("/", " ") for name in (x, y)))
+    figure, axes = _axes(in_words(x), in_words(y))
     for method, own in table.dropna(subset=y).groupby("method", sort=False):
         steps = own.groupby(own[step].to_numpy())
         axes.plot(steps[x].mean(), steps[y].mean(), marker=".", color=colours[method], label=method)

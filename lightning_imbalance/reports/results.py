@@ -86,3 +86,13 @@ class Results:
         pairs = zip(self.finished, tables, strict=True)
         marked = [table.copy().assign(method=o.method, replicate=o.replicate) for o, table in pairs if not table.empty]
         return pd.concat(marked, ignore_index=True) if marked else pd.DataFrame()
+
+
+def in_words(name: str) -> str:
+    """Spell out the name of a logged value.
+
+    Example:
+        >>> in_words("test/macro_f1")
+        'test macro F1'
+    """
+    return name.replace("/", " ").replace("_", " ").replace("f1", "F1")

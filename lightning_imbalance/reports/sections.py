@@ -12,7 +12,7 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 from lightning_imbalance.functional.sampling import gini
 from lightning_imbalance.metrics.decisions import reliability
 from lightning_imbalance.reports import plots
-from lightning_imbalance.reports.results import SHOWN, Results
+from lightning_imbalance.reports.results import SHOWN, Results, in_words
 from lightning_imbalance.reports.verdict import gains, leader
 
 FAILED_ROUND = 0.5  # the DDSUD paper's line, in span F1
@@ -58,7 +58,7 @@ class Sections:
         text = "Mean and standard deviation over the runs. Checkpoints and the leader are chosen on validation data."
         if bounds := results.first.get("intervals", {}).get(main):
             text += (
-                f" The test set's own noise comes on top: for one run, the 95% bootstrap interval of {_words(main)}"
+                f" The test set's own noise comes on top: for one run, the 95% bootstrap interval of {in_words(main)}"
                 f" is {bounds[1] - bounds[0]:.3f} wide."
             )
         rows = [
@@ -223,7 +223,3 @@ def _reliability_curve(confidence: pd.Series, is_right: pd.Series) -> tuple[np.n
     ).numpy()
     enough = counts >= min(10, counts.max())
     return confidences[enough] / counts[enough], hits[enough] / counts[enough]
-
-
-def _words(name: str) -> str:
-    return name.replace("/", " ").replace("_", " ")

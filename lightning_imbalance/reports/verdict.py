@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.stats import ttest_rel
 
 from lightning_imbalance.metrics.scores import lower_is_better
-from lightning_imbalance.reports.results import Results
+from lightning_imbalance.reports.results import Results, in_words
 
 ALPHA = 0.05
 
@@ -51,7 +51,7 @@ def verdict(results: Results) -> list[str]:
     """Give the verdict, as sentences."""
     if not results.finished:
         return ["Every run failed."]
-    best, baseline, score = leader(results), results.baseline, results.monitor.replace("_", " ")
+    best, baseline, score = leader(results), results.baseline, in_words(results.monitor)
     if best == baseline:
         return [f"The baseline, {baseline}, leads on validation {score}. Nothing here speaks for another method."]
     opening, compared = f"{best} leads on validation {score}.", gains(results)
@@ -64,7 +64,8 @@ def verdict(results: Results) -> list[str]:
         )
         return [opening, f"{difference}.", f"{reason}, so no claim is made. Run more seeds."]
     is_better = (gain.mean < 0) == lower_is_better(results.monitor)
-    test = f"paired t-test over {gain.pairs} runs, p = {gain.p_value:.3f}, corrected for {len(compared)} comparison(s)"
+    correction = f", corrected for {len(compared)} comparisons" if len(compared) > 1 else ""
+    test = f"paired t-test over {gain.pairs} runs, p = {gain.p_value:.3f}{correction}"
     if gain.p_value >= ALPHA:
         evidence = f"That is not enough evidence that it is better ({test})."
     else:

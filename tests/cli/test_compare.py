@@ -43,7 +43,7 @@ def test_a_comparison_with_awkward_class_names(command, tasks):
     table, page = pd.read_csv("study/results.csv"), Page()
     assert table["method"].tolist() == ["logit-adjust"] * 2 + ["uniform"] * 2 + ["sabi"] * 2
     assert f"{table['test/macro_f1'][4:].mean():.3f} ± {table['test/macro_f1'][4:].std():.3f}" in printed
-    assert "leads on validation macro f1" in page.text and "Gini coefficient is 0.3" in page.text
+    assert "leads on validation macro F1" in page.text and "Gini coefficient is 0.3" in page.text
     assert all(name in page.text for name in names.values()) and "'=" not in page.text
     assert "script" not in page.tags and all(link.startswith(("#", "data:")) for link in page.links)
     assert all(title in page.text for title in ("Each class", "Most confused", "sampling pressure", "Time and memory"))

@@ -81,6 +81,6 @@ def test_sampling_callbacks_keep_a_history_for_each_word(encoder, data, method, 
     run = Coordinator.of(trainer)
     assert run.plan.probabilities.shape == (len(data.dataset("train")),)
     if method != "ws":
-        newest = run.parts["history"].predictions[-1].split(run.plan.examples.lengths.tolist())
+        newest = run.roles["history"].predictions[-1].split(run.plan.examples.lengths.tolist())
         assert all(EMPTY not in words for words in newest)
         assert source == "refresh" or {example: words.tolist() for example, words in enumerate(newest)} == latest

@@ -77,6 +77,7 @@ DATASETS = {
     "only in __getitem__": (Items, Toy),
     "dict": (lambda: Items(lambda x, y: {"id": 7, "x": x, "label": y}), Named),
     "with an index": (lambda: Items(lambda x, y: (x, y, int(x[0]))), Toy),
+    "after an index": (lambda: Items(lambda x, y: (x, int(x[0]), y, 1.0)), LabelComesLast),
     "label last": (lambda: data.TensorDataset(X, torch.ones(SIZE, 5, dtype=torch.long), Y), LabelComesLast),
     "one-hot": (lambda: data.TensorDataset(X, F.one_hot(Y).float()), AnyShape),
     "targets counted from 1": (lambda: Items(targets=(Y + 1).tolist()), Toy),

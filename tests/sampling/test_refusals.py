@@ -39,6 +39,8 @@ LOADERS = {
     "not whole numbers": lambda: loader(data.TensorDataset(X, X[:, 1])),
     "run from -1": lambda: loader(data.TensorDataset(X, Y - 1)),
     "not numbers.*labels=": lambda: loader(Items(lambda x, y: (x, "abc"[y]))),
+    "2 hold a single whole number": lambda: loader(Items(lambda x, y: (x, 12, y))),
+    "different numbers of targets": lambda: loader(Items(lambda x, y: (x, [1] * y), targets=[[1] * y for y in Y])),
     "Cannot tell which field.*labels=": lambda: loader(Items(lambda x, y: {"x": x, "a": y, "b": 3})),
 }
 
@@ -46,6 +48,10 @@ LOADERS = {
 @pytest.mark.parametrize("message", LOADERS)
 def test_loaders_that_cannot_follow_a_plan(method, message):
     refused(message, METHODS[method](), train=LOADERS[message]())
+
+
+def test_overfit_batches(method):
+    refused("`overfit_batches` fixes the batches", METHODS[method](), overfit_batches=2)
 
 
 def test_labels_of_the_wrong_length(method):

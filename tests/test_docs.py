@@ -1,0 +1,44 @@
+"""The manual's Python runs, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import tiny
+
+PAGES = [*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")]
+
+
+def run_blocks(page, scope):
+    for block in re.findall(r"```python\n(.*?)```", (tiny.ROOT / "docs" / page).read_text("utf-8"), re.DOTALL):
+        exec(block, scope)
+    return scope
+
+
+def test_the_pages_on_your_own_model_and_on_active_learning():
+    scope = run_blocks("own-model.md", {})
+    assert scope["trainer"].current_epoch == 6
+    run_blocks("active-learning.md", scope)
+    assert len(list(Path("lightning_logs").glob("*/rounds.csv"))) == 2
+
+
+def test_the_pages_on_data_labelling_and_decisions(encoder, monkeypatch):
+    import lightning_imbalance as li
+
+    defaults = li.TextClassifier.__init__.__defaults__
+    monkeypatch.setattr(li.TextClassifier.__init__, "__defaults__", (encoder, *defaults[1:]))  # in place of a download
+    tiny.write_table("tickets.csv", tiny.tickets())
+    run_blocks("data.md", {})
+    assert len(run_blocks("labelling.md", {})["data"].project.labels()) == 60
+    li.export(li.TextClassifier(["a", "b"]), "model")
+    inputs = torch.randn(40, 3)
+    scope = {"network": torch.nn.Linear(3, 2), "val_loader": [(inputs, torch.arange(40) % 2)], "inputs": inputs}
+    assert run_blocks("decisions.md", scope)["classes"][1::2].float().mean() >= 0.95
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
