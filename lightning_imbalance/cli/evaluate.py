@@ -20,7 +20,7 @@ from lightning_imbalance.reports.spreadsheet import write_csv
 from lightning_imbalance.serving import storage
 from lightning_imbalance.serving.predictor import Predictor
 
-# The training data's settings that also hold for a new file.
+# The training data's settings that also hold for a new file, unless they name a column by its position.
 _KEPT_FOR_PREDICT = ("text_column", "path_column", "image_size", "batch_size", "tokenizer")
 
 
@@ -41,17 +41,13 @@ def predict(args: list[str]) -> None:
         raise ConfigurationError("`predict` is for this package's modules. For your own, use `Trainer.predict`.")
     predictor, data, output = Predictor(cli.model.to(cli.trainer.strategy.root_device)), cli.datamodule, cli.output
     data.serve(cli.model)
-    inputs = data.inputs["input"].tolist()
+    inputs = data.inputs.filter(["id", "input"]).rename(columns={"input": data.columns.kind}).reset_index(drop=True)
     if cli.model.task == "SequenceTagger" or (output is not None and output.suffix == ".jsonl"):
-        records = zip(inputs, predictor.records(data, cli.config["prior"]), strict=True)
-        text = "".join(
-            json.dumps({data.columns.kind: item, **found}, ensure_ascii=False) + "\n" for item, found in records
-        )
+        records = zip(inputs.to_dict("records"), predictor.records(data, cli.config["prior"]), strict=True)
+        text = "".join(json.dumps(given | found, ensure_ascii=False) + "\n" for given, found in records)
         (sys.stdout.write if output is None else partial(output.write_text, encoding="utf-8"))(text)
     else:
-        table = predictor.table(data, cli.config["prior"])
-        table.insert(0, data.columns.kind, inputs)
-        write_csv(table, output or sys.stdout)
+        write_csv(inputs.join(predictor.table(data, cli.config["prior"])), output or sys.stdout)
 
 
 def export(args: list[str]) -> None:
@@ -144,6 +140,7 @@ class CheckpointCLI(RecipeCLI):
         saved = self._checkpoint.get("datamodule_hyper_parameters", {})
         if self._command == "predict":
             saved = {name: saved[name] for name in _KEPT_FOR_PREDICT if name in saved}
+            saved = {name: value for name, value in saved.items() if not (isinstance(value, str) and value.isdigit())}
         kind = storage.DATA_CLASSES[str(self._task)].replace("Data", "PoolData" if "labels_folder" in saved else "Data")
         return {"class_path": f"lightning_imbalance.{kind}", "init_args": saved}
 

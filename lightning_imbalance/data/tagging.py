@@ -98,7 +98,8 @@ class TaggingDataModule(SplitDataModule):
 
     @override
     def read_inputs(self) -> pd.DataFrame:
-        return self.input_rows(read_texts(self.source(), self.columns, self.encoding, header=None)["input"].tolist())
+        texts = read_texts(self.source(), self.columns, self.encoding, header=None)
+        return self.input_rows(texts["input"].tolist()).assign(id=texts["id"].to_numpy())
 
     @override
     def input_rows(self, inputs: list[Any]) -> pd.DataFrame:

@@ -73,7 +73,7 @@ def test_predicting_texts_needs_only_the_checkpoint(command, tasks, encoder):
     assert sum(float(printed[0][f"p({name})"]) for name in tiny.TOPICS) == pytest.approx(1, abs=1e-4)
     command("predict --ckpt_path model.ckpt --data.path new.csv --output out.jsonl")
     records = pd.read_json("out.jsonl", lines=True, dtype=False)
-    assert records["text"].tolist() == texts
+    assert records["text"].tolist() == texts and records["id"].tolist() == ["0", "1", "2"]
     assert records["confidence"].tolist() == pytest.approx([float(row["confidence"]) for row in printed], abs=1e-4)
     with pytest.raises(SystemExit, match=r"new\.csv exists"):
         command("predict --ckpt_path model.ckpt --data.path new.csv --output new.csv")
