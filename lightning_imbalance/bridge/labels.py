@@ -51,6 +51,12 @@ def read_training_set(dataset: Any, rows: Tensor, labels: Labels | None = None) 
     return TrainingSet(rows, found, None, names, tokens[source_rows] if isinstance(tokens, Tensor) else None)
 
 
+def labels_digest(dataset: Any, examples: TrainingSet) -> str:
+    """Digest the labels, and the rows that they belong to beneath any ``Subset``."""
+    _, rows = _unwrap_subsets(dataset, examples.rows)
+    return hashlib.sha256(torch.cat([examples.rows, rows, examples.labels]).numpy().data).hexdigest()
+
+
 def content_digest(dataset: Any, rows: Tensor) -> str | None:
     """Digest a few items, to tell apart data sets that have the same labels. ``None`` if the items are random."""
     digests = set()

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from lightning_imbalance.bridge import fit_loop
-from lightning_imbalance.bridge.labels import Labels, read_training_set
+from lightning_imbalance.bridge.labels import Labels, labels_digest, read_training_set
 from lightning_imbalance.bridge.loader import PlannedLoader, rows_and_draws, sampler_of, single_loader
 from lightning_imbalance.bridge.plan import Plan, Sharding
 from lightning_imbalance.errors import ConfigurationError, DataError
@@ -71,7 +71,8 @@ class Takeover:
     def _check_same_data(self, plan: Plan, loader: DataLoader, rows: torch.Tensor) -> None:
         if loader.dataset is self.original.dataset and torch.equal(rows, plan.available.rows):
             return
-        if read_training_set(loader.dataset, rows, self._labels).fingerprint != plan.available.fingerprint:
+        reloaded = labels_digest(loader.dataset, read_training_set(loader.dataset, rows, self._labels))
+        if reloaded != labels_digest(self.original.dataset, plan.available):
             raise DataError(
                 "The reloaded training loader has other rows or labels, so the plan no longer fits it. "
                 "Keep the training set the same within one fit."

@@ -1,6 +1,5 @@
 """The examples that a plan draws from."""
 
-import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -90,11 +89,6 @@ class TrainingSet:
         """The labelled spans of each class in ``class_names``, counted by their first tag. For tagging only."""
         first_words = has_prefix(self.names, "BS")[self.labels.clamp(min=0)] & (self.labels != UNLABELLED)
         return torch.bincount(self._word_types[first_words], minlength=len(self.class_names))
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of the rows and labels."""
-        return hashlib.sha256(torch.cat([self.rows, self.labels]).numpy().data).hexdigest()
 
     @cached_property
     def _starts(self) -> Tensor:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_imbalance.bridge import fit_loop
-from lightning_imbalance.bridge.labels import content_digest, read_training_set
+from lightning_imbalance.bridge.labels import content_digest, labels_digest, read_training_set
 from lightning_imbalance.bridge.logits import Origin
 from lightning_imbalance.bridge.plan import Plan
 from lightning_imbalance.bridge.seeding import agree_on_seeds, derive_seed, seed_globals
@@ -144,7 +144,7 @@ class Coordinator(PortableCallback):
     def relabel(self, dataset: Any) -> None:
         """Read the training data set's labels again, after some have been filled in."""
         self.plan.available = read_training_set(dataset, self.plan.available.rows)
-        self.progress.labels_digest, self.progress.content_digest = self.plan.available.fingerprint, None
+        self.progress.labels_digest, self.progress.content_digest = labels_digest(dataset, self.plan.available), None
 
     def seed_at(self, *position: int | str) -> None:
         """Seed the global generators from the position in the run. They are put back when the fit ends."""
@@ -288,7 +288,10 @@ class Coordinator(PortableCallback):
         self.until_fit_ends.close()
 
     def _adopt(self, plan: Plan, loader: DataLoader) -> None:
-        labels, content = plan.available.fingerprint, content_digest(loader.dataset, plan.available.rows)
+        labels, content = (
+            labels_digest(loader.dataset, plan.available),
+            content_digest(loader.dataset, plan.available.rows),
+        )
         if self._resuming:
             self.progress.check_resumable(labels, content, plan.sharding)
         elif self.progress.has_other_data(labels, content):

@@ -22,6 +22,18 @@ from lightning_imbalance.serving.predictor import Predictor
 
 # The training data's settings that also hold for a new file, unless they name a column by its position.
 _KEPT_FOR_PREDICT = ("text_column", "path_column", "image_size", "batch_size", "tokenizer")
+_SPLIT_FLAGS = {"validate": "--data.val_path", "test": "--data.test_path"}
+_SOURCES = (
+    "path",
+    "val_path",
+    "test_path",
+    "dataset",
+    "imbalance_factor",
+    "labels_folder",
+    "classes",
+    "group_column",
+    "groups_path",
+)
 
 
 def validate(args: list[str]) -> None:
@@ -96,7 +108,7 @@ class CheckpointCLI(RecipeCLI):
         if self._task is not None:
             if any(arg.startswith("--model") for arg in args):
                 raise ConfigurationError("The model comes from the checkpoint, so --model flags cannot change it.")
-            args = [f"--config={json.dumps({'data': self._saved_data()})}", *args]
+            args = [f"--config={json.dumps({'data': self._saved_data(args)})}", *args]
         super().__init__(command, description, args)
 
     @override
@@ -136,9 +148,11 @@ class CheckpointCLI(RecipeCLI):
     def class_names_of(self, data: Any) -> list[str]:
         return self._checkpoint.get("hyper_parameters", {}).get("class_names", [])
 
-    def _saved_data(self) -> dict[str, Any]:
+    def _saved_data(self, args: list[str]) -> dict[str, Any]:
         saved = self._checkpoint.get("datamodule_hyper_parameters", {})
-        if self._command == "predict":
+        if self._command in _SPLIT_FLAGS and _value_of(_SPLIT_FLAGS[self._command], args):  # then no other is needed
+            saved = {name: value for name, value in saved.items() if name not in _SOURCES}
+        elif self._command == "predict":
             saved = {name: saved[name] for name in _KEPT_FOR_PREDICT if name in saved}
             saved = {name: value for name, value in saved.items() if not (isinstance(value, str) and value.isdigit())}
         kind = storage.DATA_CLASSES[str(self._task)].replace("Data", "PoolData" if "labels_folder" in saved else "Data")

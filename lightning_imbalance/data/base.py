@@ -108,12 +108,19 @@ class SplitDataModule(LightningDataModule):
     @cached_property
     def rows(self) -> pd.DataFrame:
         """Every row that is used, with its ``split``."""
+        if self.only_evaluates:
+            return self.read_rows()
         rows = self.splitter.split(self.read_rows())
         sizes = rows["split"].value_counts()
         rank_zero_info("Examples: " + ", ".join(f"{sizes.get(split, 0):,} {split}" for split in SPLITS) + ".")
         if unseen := sorted(self.labels_in(rows) - self.labels_in(rows[rows["split"] == "train"])):
             rank_zero_info(f"Only in validation or test, so they cannot be learnt: the class(es) {some_of(unseen)}.")
         return rows
+
+    @property
+    def only_evaluates(self) -> bool:
+        """Whether a validation or test file is all that was given."""
+        return self.path is None and not self.hparams.get("dataset") and any(self.given_paths.values())
 
     @cached_property
     def inputs(self) -> pd.DataFrame:
@@ -175,11 +182,11 @@ class SplitDataModule(LightningDataModule):
             parts.append(rows if split == "train" and (rows["split"] != "").all() else rows.assign(split=split))
         return self.with_given_splits(pd.concat(parts), read)
 
-    def with_given_splits(self, rows: pd.DataFrame, read: Callable[[Path], pd.DataFrame]) -> pd.DataFrame:
+    def with_given_splits(self, rows: pd.DataFrame | None, read: Callable[[Path], pd.DataFrame]) -> pd.DataFrame:
         """Put the rows of ``val_path`` and ``test_path`` in place of any others of those splits."""
         given = {split: path for split, path in self.given_paths.items() if path is not None}
         parts = [read(local_path(path)).assign(split=split) for split, path in given.items()]
-        return pd.concat([rows[~rows["split"].isin(list(given))], *parts], ignore_index=True)
+        return pd.concat([None if rows is None else rows[~rows["split"].isin(list(given))], *parts], ignore_index=True)
 
     def dataset(self, split: str) -> Dataset:
         """Give a split's data set, made on first use."""

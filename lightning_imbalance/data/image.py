@@ -103,7 +103,8 @@ class ImageDataModule(SplitDataModule):
                 "groups, or for an npz file --data.groups_path."
             )
         rows["label"] = tidy_labels(rows["label"], self.similar_labels)
-        check_classes(rows["label"])
+        if not self.only_evaluates:
+            check_classes(rows["label"])
         if self.imbalance_factor is None:
             return rows
         return long_tailed(rows, self._in_order(rows["label"]), self.imbalance_factor, self.splitter)
@@ -155,6 +156,8 @@ class ImageDataModule(SplitDataModule):
         return torch.stack([dataset[int(index)]["images"] for index in firsts[:limit]]), labels[:limit].tolist()
 
     def _read_source(self) -> pd.DataFrame:
+        if self.only_evaluates:
+            return self.with_given_splits(None, self._read)
         name = self.dataset_name
         if self.path is None and name is not None and not image_arrays.is_medmnist(name):
             rows = _array_rows(image_arrays.digits()) if name == "digits" else self._read_hub(name)

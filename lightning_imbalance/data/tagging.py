@@ -84,7 +84,8 @@ class TaggingDataModule(SplitDataModule):
 
     @override
     def read_rows(self) -> pd.DataFrame:
-        rows = self.read_splits(self._read_file)
+        read = self._read_file
+        rows = self.with_given_splits(None, read) if self.only_evaluates else self.read_splits(read)
         spans = pd.Series(_types_of_spans(rows), dtype="string")
         if spans.empty:
             raise DataError(f"{self.path} has no spans: every tag is O.")

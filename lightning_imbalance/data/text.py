@@ -89,7 +89,8 @@ class TextDataModule(SplitDataModule):
             rows["label"] = tidy_labels(rows["label"], self.similar_labels)
         else:
             rows["label"] = thresholded(rows["label"], self.label_threshold)
-        check_classes(rows["label"])
+        if not self.only_evaluates:
+            check_classes(rows["label"])
         rows["content"] = comparable_text(rows["input"])
         if not (conflicts := _conflicts(rows)).empty:
             examples = conflicts.groupby("content", sort=False)
@@ -121,6 +122,8 @@ class TextDataModule(SplitDataModule):
         return TokenisedTexts(ids, lengths, labels, order, classes, tokenizer.pad_token_id or 0)
 
     def _read_source(self) -> pd.DataFrame:
+        if self.only_evaluates:
+            return self.with_given_splits(None, self._read_file)
         if self.path is None and self.hub_name is not None:
             parts = [
                 self.columns.labelled_rows(hub_table(part, f"{self.hub_name}[{split}]"), True).assign(split=split)

@@ -71,8 +71,9 @@ class PoolDataModule(SplitDataModule):
         own = ("classes", "labels_folder", "path", "val_path", "test_path", "remote_files")
         settings = {name: value for name, value in self.hparams.items() if name not in own}
         paths = {split: path for split, path in self.given_paths.items() if path is not None}
-        parts = [self.labelled_kind(path, **settings).read_rows().assign(split=split) for split, path in paths.items()]
-        return pd.concat(parts) if parts else pd.DataFrame(columns=["split", "content", "label", "types"])
+        if not paths:
+            return pd.DataFrame(columns=["split", "content", "label", "types"])
+        return self.labelled_kind(**settings, **{f"{split}_path": path for split, path in paths.items()}).rows
 
     @cached_property
     def items(self) -> dict[str, Item]:

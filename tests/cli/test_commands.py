@@ -75,6 +75,9 @@ def test_predicting_texts_needs_only_the_checkpoint(command, tasks, encoder):
     records = pd.read_json("out.jsonl", lines=True, dtype=False)
     assert records["text"].tolist() == texts and records["id"].tolist() == ["0", "1", "2"]
     assert records["confidence"].tolist() == pytest.approx([float(row["confidence"]) for row in printed], abs=1e-4)
+    tiny.write_table("checked.csv", [(texts[0], "login"), (texts[1], "login")])
+    command("test --ckpt_path model.ckpt --data.test_path checked.csv --output scores.json")
+    assert json.loads(Path("scores.json").read_text())["test/accuracy"] == 0.5
     with pytest.raises(SystemExit, match=r"new\.csv exists"):
         command("predict --ckpt_path model.ckpt --data.path new.csv --output new.csv")
 

@@ -148,3 +148,18 @@ def test_a_pool_is_never_trained_on_without_a_loop(encoder):
     data = li.TextPoolDataModule(tiny.write_table("a.csv", tiny.tickets()), ["a", "b"])
     with pytest.raises(li.ImbalanceError, match="needs an ActiveLearningLoop"):
         tiny.trainer(max_epochs=1).fit(li.TextClassifier(data.class_names, encoder), data)
+
+
+@pytest.mark.parametrize("task", CLASSES)
+def test_labelled_files_take_the_place_of_held_out_questions(task, tasks, command):
+    own = (
+        tiny.write_table("own.csv", tiny.tickets()[:20])
+        if task == "text"
+        else tiny.write_conll("own.conll", tiny.sentences()[:20])
+    )
+    line = f"{pool_command(task, tasks)} --data.val_path {own} --data.test_fraction 0"
+    command(line)
+    answer(task, 0)
+    command(line)
+    assert len(questions()) == len(Project("labels").asked()) == 18 and len(Project("labels").reports()) == 1
+    assert not {text for _, text in questions()} & set(list(people.TOPICS if task == "text" else people.SPANS)[:20])

@@ -5,12 +5,12 @@ import signal
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import lightning_imbalance as li
 from tests import tiny
-from tests.sampling.resuming import assert_same_ending, run, savers
-from tests.sampling.toys import METHODS, X, Y, fit, loader
+from tests.sampling.resuming import assert_same_ending, augmented, run, savers
+from tests.sampling.toys import METHODS, Items, X, Y, fit, loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware", "ignore:Checkpoint directory")
 
@@ -118,3 +118,11 @@ def test_a_checkpoint_loads_where_this_library_is_not_installed(tmp_path):
     script = "import glob, sys, torch; sys.modules['lightning_imbalance'] = None; "
     script += "print(len([torch.load(path, weights_only=False) for path in glob.glob('*/step-2-3.ckpt')]))"
     assert tiny.finish(tiny.run_python("-c", script)).strip() == str(len(METHODS))
+
+
+def test_another_split_with_the_same_labels_is_refused_even_if_augmented(method, tmp_path):
+    first, second = (loader(Subset(Items(augmented), Y.argsort(stable=True)[start:54:2])) for start in (0, 1))
+    assert torch.equal(Y[first.dataset.indices], Y[second.dataset.indices])
+    fit([*METHODS[method](), *savers(tmp_path)], train=first, max_epochs=1)
+    with pytest.raises(li.ImbalanceError, match="different data"):
+        fit(METHODS[method](), train=second, ckpt_path=tmp_path / "end-0.ckpt")
