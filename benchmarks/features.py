@@ -1,48 +1,16 @@
-"""The rest of the product, through Python and the command line, on a small input and one ten times as large."""
+"""Reading, scoring and saving, on a small input and one ten times as large."""
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import pandas as pd
 import torch
 import torchmetrics
 
 import lightning_imbalance as li
 from benchmarks import workloads
-from benchmarks.timing import DEVICE, compare, timed
+from benchmarks.timing import compare, timed
+from benchmarks.workloads import write_texts
 from lightning_imbalance.metrics import ClassificationScores
-
-PLAIN_CLI = "from lightning.pytorch.cli import LightningCLI; LightningCLI()"
-PIPELINE = """
-import sys, pandas, transformers
-classify = transformers.pipeline("text-classification", sys.argv[1], batch_size=64, top_k=None, truncation=True)
-scores = classify(pandas.read_csv(sys.argv[2])["text"].tolist())
-pandas.DataFrame({item["label"]: item["score"] for item in row} for row in scores).to_csv(sys.stdout)
-"""
-
-
-def python(*args):
-    return timed(lambda: subprocess.run([sys.executable, *map(str, args)], check=True, capture_output=True))
-
-
-def command(*args):
-    return python("-m", "lightning_imbalance", *args)
-
-
-def write_texts(data, size, path):
-    """Write ``size`` titles, each made distinct by a word from another."""
-    rows, others = (data.rows.sample(size, replace=True, random_state=seed) for seed in (0, 1))
-    texts = rows["input"].to_numpy() + " " + others["input"].str.split().str[0].to_numpy()
-    pd.DataFrame({"text": texts, "label": rows["label"].to_numpy()}).to_csv(path, index=False)
-    return path
-
-
-def start_up():
-    for flags in (["--help"], ["fit", "--help"]):
-        ours, theirs = command(*flags), python("-c", PLAIN_CLI, *flags)
-        yield compare(f"`lightning-imbalance {' '.join(flags)}`", "a bare LightningCLI", ours, theirs, 3, warm_up=False)
 
 
 def reading(path, size, model):
@@ -100,40 +68,12 @@ def checkpointing(model, data, size, path):
     return compare(f"Saving a checkpoint with SABI, {size:,} texts", "without SABI", ours, theirs, 5, "time")
 
 
-def predicting(path, size, checkpoint, pretrained):
-    import transformers
-
-    model = li.TextClassifier.load_from_checkpoint(checkpoint)
-    classify = transformers.pipeline("text-classification", str(pretrained), batch_size=64, top_k=None, device=DEVICE)
-    ours = timed(lambda: workloads.quiet_trainer().predict(model, li.TextDataModule(path)))
-    theirs = timed(lambda: classify(pd.read_csv(path)["text"].tolist(), truncation=True))
-    yield compare(
-        f"Predicting {size:,} texts in Python", "transformers' pipeline", ours, theirs, 3, warm_up=size < 1000
-    )
-    ours, theirs = (
-        command("predict", "--ckpt_path", checkpoint, "--data.path", path),
-        python("-c", PIPELINE, pretrained, path),
-    )
-    yield compare(f"`predict` on {size:,} texts", "a script with that pipeline", ours, theirs, 3, warm_up=False)
-
-
 def run(options):
-    import transformers
-
-    yield from start_up()
     model, data = workloads.task("googlenews-t", options.googlenews)
     with tempfile.TemporaryDirectory() as scratch:
-        texts, checkpoint, pretrained = (Path(scratch, name) for name in ("texts.csv", "model.ckpt", "pretrained"))
         for size in (20_000, 200_000):
-            yield reading(write_texts(data, size, texts), size, model)
+            yield reading(write_texts(data, size, Path(scratch, "texts.csv")), size, model)
         for size in (2_000, 20_000):
             yield scoring(size)
         for size in (20_000, 200_000):
-            yield checkpointing(model, data, size, checkpoint)
-        name, classes = model.hparams["encoder"], len(model.class_names)
-        transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=classes).save_pretrained(
-            pretrained
-        )
-        model.tokenizer.save_pretrained(pretrained)
-        for size in (400, 4_000):
-            yield from predicting(write_texts(data, size, texts), size, checkpoint, pretrained)
+            yield checkpointing(model, data, size, Path(scratch, "model.ckpt"))

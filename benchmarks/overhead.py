@@ -30,9 +30,14 @@ def added_by_sabi(name, module, loader, turns, **settings):
     return compare(f"An epoch with SABI, {name}", "plain shuffling", ours, theirs, turns, show="added")
 
 
+def tiny_loader():
+    return DataLoader(
+        TensorDataset(torch.randn(20_000, 32), workloads.long_tailed_labels(20_000, 10)), 64, shuffle=True
+    )
+
+
 def run(options):
-    points = TensorDataset(torch.randn(20_000, 32), workloads.long_tailed_labels(20_000, 10))
-    yield added_by_sabi("a tiny MLP", TinyMLP(), DataLoader(points, 64, shuffle=True), 21, precision="32-true")
+    yield added_by_sabi("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
     model, data = workloads.task("googlenews-t", options.googlenews)
     yield added_by_sabi("MiniLM", model, workloads.sample_loader(data, 12), 11)
     yield added_by_sabi("ResNet-18", *workloads.image_task(3), 11)

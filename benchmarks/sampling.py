@@ -108,8 +108,6 @@ def run(options):
             in_own_process(update_timer, SIZE, as_command) as small,
         ):
             yield compare(f"The same update on 10M examples, {allocator}", "on 1M", large, small, 3, "time")
-    for classes in (10, 30_000):
-        update = Update(SIZE, classes)
-        peak, kept = update.peak_bytes() / SIZE, update.history.predictions.untyped_storage().nbytes() / SIZE
-        found = f"history {kept:.0f}, the update's peak {peak:.0f}"
-        yield f"| Bytes an example at q = 10, {classes:,} classes | | {found} | | |"
+    update = Update(SIZE, 30_000)
+    peak, kept = update.peak_bytes() / SIZE, update.history.predictions.untyped_storage().nbytes() / SIZE
+    yield f"| Bytes an example at q = 10, 30,000 classes | | history {kept:.0f}, the update's peak {peak:.0f} | | |"

@@ -1,6 +1,7 @@
 """The data and models that the suites share: the recipes' own, on a sample of their data."""
 
 import lightning.pytorch as pl
+import pandas as pd
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -31,6 +32,14 @@ def sample_loader(data, batches):
     dataset = data.dataset("train")
     rows = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[: batches * data.batch_size]
     return DataLoader(Subset(dataset, rows.tolist()), data.batch_size, shuffle=True, collate_fn=dataset.collate)
+
+
+def write_texts(data, size, path):
+    """Write ``size`` titles, each made distinct by a word from another."""
+    rows, others = (data.rows.sample(size, replace=True, random_state=seed) for seed in (0, 1))
+    texts = rows["input"].to_numpy() + " " + others["input"].str.split().str[0].to_numpy()
+    pd.DataFrame({"text": texts, "label": rows["label"].to_numpy()}).to_csv(path, index=False)
+    return path
 
 
 def long_tailed_labels(size, classes):

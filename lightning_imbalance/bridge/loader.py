@@ -153,7 +153,7 @@ class PlannedLoader:
 
     def _remaining_batches(self) -> Iterator[tuple[list[int], int]]:
         plan, sharding = self._plan, self._plan.sharding
-        rows = plan.examples.rows.index_select(0, plan.order).numpy()
+        rows = plan.examples.rows_of(plan.order).numpy()
         for index in range(self._first, len(self)):
             yield rows[sharding.batch(index)].tolist(), derive_seed(plan.seed, "load", plan.epoch, index, sharding.rank)
 

@@ -40,6 +40,10 @@ class TrainingSet:
         """The tokens in each example, or 1 where that has no meaning."""
         return torch.ones(len(self), dtype=torch.long) if self.tokens is None else self.tokens
 
+    def rows_of(self, examples: Tensor) -> Tensor:
+        """Give the data set's index of each of ``examples``."""
+        return examples if self._is_whole else self.rows.index_select(0, examples)
+
     def units_of(self, examples: Tensor) -> Tensor:
         """List the units of ``examples``, in order."""
         if self.lengths is None:
@@ -89,6 +93,10 @@ class TrainingSet:
         """The labelled spans of each class in ``class_names``, counted by their first tag. For tagging only."""
         first_words = has_prefix(self.names, "BS")[self.labels.clamp(min=0)] & (self.labels != UNLABELLED)
         return torch.bincount(self._word_types[first_words], minlength=len(self.class_names))
+
+    @cached_property
+    def _is_whole(self) -> bool:
+        return torch.equal(self.rows, torch.arange(len(self)))
 
     @cached_property
     def _starts(self) -> Tensor:

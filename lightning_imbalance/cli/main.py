@@ -2,9 +2,8 @@
 
 import argparse
 import sys
-from importlib import import_module
 
-from lightning_imbalance.cli.memory import keep_freed_memory
+from lightning_imbalance.cli.memory import import_quickly, keep_freed_memory
 from lightning_imbalance.errors import ImbalanceError
 
 # Each subcommand's module, function and summary.
@@ -35,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     module, function, _ = COMMANDS[parser.parse_args(argv[:1]).command]
     keep_freed_memory()
     try:
-        getattr(import_module(f"lightning_imbalance.cli.{module}"), function)(argv[1:])
+        getattr(import_quickly(f"lightning_imbalance.cli.{module}"), function)(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         sys.exit(141)
     except (ImbalanceError, OSError, argparse.ArgumentError) as error:

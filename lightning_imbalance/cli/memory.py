@@ -1,7 +1,11 @@
-"""A setting of the memory allocator. It affects the whole process, so only the command applies it."""
+"""Settings of the allocator and the garbage collector. They affect the whole process, so are the command's."""
 
 import ctypes
+import gc
 import platform
+import sys
+from importlib import import_module
+from types import ModuleType
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -12,3 +16,15 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def import_quickly(name: str) -> ModuleType:
+    """Import a module without the collector going through torch's objects again and again, then or at exit."""
+    if name in sys.modules:
+        return sys.modules[name]
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -104,7 +104,7 @@ def systematic_draw(probabilities: Tensor, size: int, generator: torch.Generator
     """
     edges = probabilities.cumsum(0, dtype=torch.float64)
     offset = torch.rand((), dtype=torch.float64, generator=generator)
-    draws_so_far = edges.mul_(size / float(edges[-1])).add_(offset).long().clamp_(max=size)
+    draws_so_far = edges.mul_(size / float(edges[-1])).add_(offset).int().clamp_(max=size)
     # Draw j goes to the first example whose running total exceeds j, which is the count of totals up to j.
     drawn = torch.bincount(draws_so_far[:-1], minlength=size + 1)[:size].cumsum_(0)
-    return drawn.index_select(0, torch.randperm(size, generator=generator))
+    return drawn.index_select(0, torch.randperm(size, generator=generator, dtype=torch.int32))
