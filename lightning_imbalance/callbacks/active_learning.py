@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
@@ -57,6 +58,7 @@ class ActiveLearningLoop(Part):
         rounds: The report of each finished round.
         picks: A row for each labelled example: its round, its place among the loader's rows, and the bounds of its
             labelled tokens.
+        next_step: With a pool, what the user should do now that the fit has ended.
     """
 
     role = "rows"
@@ -101,6 +103,7 @@ class ActiveLearningLoop(Part):
         self.initial_weights: dict[str, Any] | None = None
         self.best: dict[str, Any] = {}
         self.stop_asked = self.finished = False
+        self.next_step: str | None = None
 
     @override
     def connect(self, run: Coordinator) -> None:
@@ -134,7 +137,7 @@ class ActiveLearningLoop(Part):
         if self._desk is not None and not self._desk.can_train(self.number):
             self.finished = True
             run.until_fit_ends.enter_context(rounds.without_validation(run.trainer))
-            self._desk.hand_over()
+            self._hand_over(self._desk)
         else:
             run.plan.examples = self._pool(run).labelled()
         self._size_round(run)
@@ -175,7 +178,8 @@ class ActiveLearningLoop(Part):
             self.best = {"logged": logged}
             return
         score = trainer.strategy.broadcast(monitor[1] * metrics[monitor[0]])
-        if score > self.best.get("score", -math.inf):
+        best = self.best.get("score", -math.inf)
+        if score > best or score == best == 0:  # of models that find nothing yet, the latest knows most
             self.best = {
                 "score": score,
                 "logged": {**logged, monitor[0]: monitor[1] * score},
@@ -209,6 +213,10 @@ class ActiveLearningLoop(Part):
         if self._desk is not None:
             self._desk.ask(self.number, picked, None if query is None else query.predictions(picked))
 
+    def _hand_over(self, desk: LabelDesk) -> None:
+        self.next_step = desk.hand_over()
+        rank_zero_info(self.next_step)
+
     def _query(self, run: Coordinator) -> None:
         self.number += 1
         self._ask(run, Query(run.trainer, run.loader, run.plan, run.origin, self.number))
@@ -241,7 +249,7 @@ class ActiveLearningLoop(Part):
                 self._query(run)
                 self.finished = True
             if self.finished:
-                run.until_fit_ends.callback(self._desk.hand_over)
+                self._hand_over(self._desk)
         if self.finished:
             rounds.set_max_epochs(trainer, trainer.current_epoch + 1)
 

@@ -113,18 +113,16 @@ class LabelDesk:
             [{"event": "report", "scores": {k: v for k, v in report.items() if not math.isnan(v)}}]
         )
 
-    def hand_over(self) -> None:
-        """Write what is pending, and say what to do next."""
-        if waiting := disputes(self._project):
-            rank_zero_info(waiting)
-        if self._project.with_status("pending"):
-            rank_zero_info(write_request(self._project, self._format))
+    def hand_over(self) -> str:
+        """Write what is pending, and give what the user should do next."""
+        project = self._project
+        if project.with_status("pending"):
+            advice = write_request(project, self._format)
         elif not self._data.has_split("val"):
-            rank_zero_info("No validation item has a label, so training cannot begin. Answer some that were skipped.")
+            advice = "No validation item has a label, so training cannot begin. Answer some that were skipped."
         else:
-            rank_zero_info(
-                f"Nothing more is being asked. To go on, raise the budget. The labels: {self._project.ledger.path}"
-            )
+            advice = f"Nothing more is being asked. To go on, raise the budget. The labels: {project.ledger.path}"
+        return "\n".join(filter(None, [disputes(project), advice]))
 
     def _allocate(self, budget: Budget) -> Budget:
         """Fix the budget as a count, and the first time set aside random validation and test items."""

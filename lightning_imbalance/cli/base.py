@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning_utilities.core import rank_zero
 from typing_extensions import override
 
 from lightning_imbalance.cli.hardware import has_native_bfloat16
@@ -90,8 +91,7 @@ def _quieten() -> None:
     ):
         warnings.filterwarnings("ignore", advice)
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning")
-    for name in ("lightning.fabric.utilities.rank_zero", "lightning.pytorch.utilities.rank_zero"):
-        logging.getLogger(name).addFilter(_is_no_advertisement)
+    rank_zero.log.addFilter(_is_no_advertisement)  # type: ignore[attr-defined]
 
 
 def _is_no_advertisement(record: logging.LogRecord) -> bool:

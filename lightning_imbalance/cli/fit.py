@@ -75,6 +75,7 @@ class FitCLI(RecipeCLI):
             if path := self._best.best_model_path or self._last.best_model_path:
                 self.folder.write_hard_examples(Coordinator.of(self.trainer), self.datamodule)
                 self._report(path, cost, verbose)
+                self._repeat_next_step()
             elif self.trainer.global_step and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
                 rank_zero_info("No checkpoint was saved, so there is nothing to test.")
         except MisconfigurationException as error:
@@ -120,6 +121,12 @@ class FitCLI(RecipeCLI):
                 "precision": self.trainer.precision,
             }
             self.folder.finish(checkpoint, self.model, self.datamodule, {**tested, **run_facts, **facts})
+
+    def _repeat_next_step(self) -> None:
+        """The test's output has pushed what a labelling run said out of sight."""
+        run = Coordinator.of(self.trainer)
+        if (loop := run and run.find(ActiveLearningLoop)) and loop.next_step:
+            rank_zero_info(f"\n{loop.next_step}")
 
     def _finish_wandb(self) -> None:
         for logger in self.trainer.loggers:

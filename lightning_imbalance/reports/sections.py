@@ -16,7 +16,7 @@ from lightning_imbalance.reports.results import SHOWN, Results, in_words
 from lightning_imbalance.reports.verdict import gains, leader
 
 FAILED_ROUND = 0.5  # the DDSUD paper's line, in span F1
-_MOST_CLASSES, _MOST_ROWS = 200, 12
+_MOST_CLASSES, _ROWS_IN_VIEW, _MOST_ROWS = 200, 22, 12
 
 
 @dataclass
@@ -121,6 +121,7 @@ class Sections:
         size, shade = ("recall", "precision") if self._is_tagging else ("sensitivity", "specificity")
         sizes, shades = (self._class_means(scores, name) for name in (size, shade))
         text = f"A bubble's area and number are the {size}; its colour is the {shade}. The largest class comes first."
+        text += " Scroll the chart for the rarer ones." * (len(sizes) > _ROWS_IN_VIEW)
         if len(sizes) > _MOST_CLASSES:
             text += f" These are the {_MOST_CLASSES} rarest; each run's per_class.csv has all."
         yield Section(
