@@ -73,7 +73,8 @@ class PoolDataModule(SplitDataModule):
         paths = {split: path for split, path in self.given_paths.items() if path is not None}
         if not paths:
             return pd.DataFrame(columns=["split", "content", "label", "types"])
-        return self.labelled_kind(**settings, **{f"{split}_path": path for split, path in paths.items()}).rows
+        settings |= {f"{split}_path": path for split, path in paths.items()}
+        return self.labelled_kind(**settings).rows
 
     @cached_property
     def items(self) -> dict[str, Item]:
