@@ -8,6 +8,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loop
 
 import pytest
 import torch
+from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_imbalance.cli.main import main
 from tests import tiny
@@ -25,6 +26,11 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+    # Lightning leaves these classes patched when a DataModule raises, as ours do in tests of bad data.
+    for kind in (DataLoader, BatchSampler):
+        for name in [name for name in vars(kind) if name.startswith("__old__")]:
+            setattr(kind, name.removeprefix("__old"), getattr(kind, name))
+            delattr(kind, name)
 
 
 @pytest.fixture(scope="session")

@@ -15,12 +15,29 @@ def training_loader_replaced(trainer: Trainer, replace: Callable[[Any], Any]) ->
     """Pass every training loader that Lightning asks for through ``replace``."""
     source: Any = trainer.fit_loop._data_source
     original = source.dataloader
-    source.dataloader = lambda: replace(original())
+
+    def replaced() -> Any:
+        try:
+            return replace(original())
+        except Exception as error:
+            return _FailsWhenUsed(error)
+
+    source.dataloader = replaced
     trainer.fit_loop._combined_loader = None
     try:
         yield
     finally:
         del source.dataloader
+
+
+class _FailsWhenUsed:
+    """Lightning patches DataLoader while it asks for a loader, and an error raised then would leave it patched."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __iter__(self) -> Iterator[Any]:
+        raise self._error
 
 
 def forget_training_loader(trainer: Trainer, planned: Any, original: Any) -> None:

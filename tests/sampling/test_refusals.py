@@ -19,6 +19,7 @@ def refused(message, callbacks, module=None, train=None, **settings):
     with pytest.raises(li.ImbalanceError, match=message):
         fit(callbacks, module, train, loader(), **settings)
     assert module.global_step <= 1
+    assert not hasattr(data.DataLoader, "__old__init__")  # Lightning's patch has been taken off again
 
 
 class Stream(data.IterableDataset):
