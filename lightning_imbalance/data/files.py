@@ -14,7 +14,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 from platformdirs import user_cache_path
 
-from lightning_imbalance.errors import DataError, some_of
+from lightning_imbalance.errors import ConfigurationError, DataError, some_of
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
@@ -58,6 +58,12 @@ def _download(url: str, target: Path) -> Path:
         except (OSError, HTTPException) as error:
             raise DataError(f"Could not download {url}: {error}. Fetch it yourself and give its path.") from error
         return partial.replace(target)
+
+
+def check_unused(folder: Path) -> None:
+    """Refuse to write a new folder where something is already."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise ConfigurationError(f"{folder} exists and is not an empty folder. Choose another.")
 
 
 def visible_entries(folder: Path) -> list[Path]:

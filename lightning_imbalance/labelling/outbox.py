@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from lightning_imbalance.data.files import SPLITS
+from lightning_imbalance.data.files import SPLITS, check_unused
 from lightning_imbalance.data.words import tagged_words
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.labelling import doccano, label_studio, sheet
@@ -35,8 +35,7 @@ def write_request(project: Project, label_format: LabelFormat) -> str:
 
 def export_labelled(project: Project, folder: Path) -> dict[str, int]:
     """Write the labelled items as a folder of JSON Lines splits that ``fit`` reads, and count them."""
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ConfigurationError(f"{folder} exists and is not an empty folder. Choose another.")
+    check_unused(folder)
     asked = project.asked()
     records = [
         {**_record(project, asked[key], label), "split": asked[key]["split"]} for key, label in project.labels().items()

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 import lightning_imbalance
+from lightning_imbalance.data.files import check_unused
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.modules.base import CHECKPOINT_KEY, TaskModule
 
@@ -57,8 +58,7 @@ def restore_module(checkpoint: dict[str, Any], **arguments: Any) -> TaskModule:
 def export(model: TaskModule, folder: str | Path) -> None:
     """Write a module into a new folder, from which :func:`load` serves it. The folder appears whole or not at all."""
     folder = Path(folder)
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ConfigurationError(f"{folder} exists and is not an empty folder. Choose another.")
+    check_unused(folder)
     arguments = {**model.hparams, **model.rebuild_arguments()}
     files = arguments.pop("encoder_files", {})
     description = {"format": EXPORT_FORMAT, "task": model.task, "arguments": arguments, **model.describe()}
