@@ -9,6 +9,7 @@ from .callbacks.methods import SABI as SABI
 from .callbacks.methods import ActiveBias as ActiveBias
 from .callbacks.methods import RecencyBias as RecencyBias
 from .callbacks.pressure import SelectionPressure as SelectionPressure
+from .callbacks.rebalance import Rebalance as Rebalance
 from .callbacks.variance_sampling import VarianceSampling as VarianceSampling
 from .callbacks.wandb_report import WandbReport as WandbReport
 from .callbacks.warmup import AdaptiveWarmup as AdaptiveWarmup

@@ -56,6 +56,17 @@ class TakesClassCounts(Protocol):
 
 
 @runtime_checkable
+class TunesItsDecision(Protocol):
+    """A classifier, with its last layer in ``head``, that tunes its offsets and saves them with its weights."""
+
+    def tune_for(self, objective: Any) -> None:
+        """Tune the decision for this objective at each validation of a fit. ``None`` ends that."""
+
+    def learnt_prior(self) -> Tensor:
+        """Give the class shares, up to a factor, that the draws and the loss teach."""
+
+
+@runtime_checkable
 class TaggedSentences(Protocol):
     """A data set with one tag a word. Its batches are dicts with ``labels`` shaped ``(batch, words)``.
 

@@ -31,13 +31,16 @@ def test_two_processes(encoder, subtests):
         assert all(ranks[0]["trained", index] == ranks[1]["trained", index] for index in range(3))
     with subtests.test("a resumed run ends as an unbroken one"):
         for results in ranks:
-            for key in ((method, name) for method in METHODS for name in two_ranks.RESUMED):
+            for key in ((method, name) for method in (*METHODS, "rebalance") for name in two_ranks.RESUMED):
                 assert_same_ending(*results[key])
     with subtests.test("scores equal one device's"):
         assert all(data.rows["split"].eq("test").sum() % 2 for _, data in two_ranks.tasks(encoder))
         assert ranks[0]["evaluated"] == [pytest.approx(scores, abs=1e-5) for scores in two_ranks.evaluate(encoder)]
     with subtests.test("the same weights pick the same examples"):
         assert ranks[0]["picks"] == ranks[1]["picks"] == two_ranks.picks_with_fixed_weights(encoder)
+    with subtests.test("Rebalance finds the head and the offsets that one device does"):
+        alone = two_ranks.rebalanced_with_fixed_weights(encoder)
+        assert ranks[0]["rebalanced"] == ranks[1]["rebalanced"] == pytest.approx(alone, abs=1e-3)
     with subtests.test("ranks with different data are refused"):
         assert all("ranks have different training rows" in results["refusal"] for results in ranks)
 

@@ -56,6 +56,15 @@ def picks_with_fixed_weights(encoder, **settings):
     return picks
 
 
+def rebalanced_with_fixed_weights(encoder, **settings):
+    model, data = tasks(encoder)[0]
+    model.hparams.update(learning_rate=0.0, head_learning_rate=0.0)
+    tiny.trainer(li.Rebalance(), max_epochs=1, **settings).fit(model, data)
+    fit([rebalance := li.Rebalance()], stranger := Toy(learning_rate=0.0), max_epochs=1, **settings)
+    parts = model.head.bias, model.rule.offset, stranger.model[3].bias, rebalance.offsets
+    return torch.cat(parts).tolist()
+
+
 def sampled(method, **settings):
     torch.manual_seed(int(os.environ.get("RANK", 0)))  # under torchrun the ranks are seeded differently
     callbacks, module = METHODS[method](), Toy()
@@ -65,7 +74,7 @@ def sampled(method, **settings):
 
 def everything(encoder, ddp):
     results = {"evaluated": evaluate(encoder, **ddp), "picks": picks_with_fixed_weights(encoder, **ddp)}
-    for method in METHODS:
+    for method in (*METHODS, "rebalance"):
         unbroken = resuming.run(method, *resuming.savers(method), **ddp)
         for workers, name in zip((0, 1, 0), RESUMED, strict=True):
             resumed = resuming.run(method, seed=9, workers=workers, ckpt_path=f"{method}/{name}.ckpt", **ddp)
@@ -74,6 +83,7 @@ def everything(encoder, ddp):
         sabi = li.SABI(warmup_epochs=1, source="refresh" if index == 2 else "train")
         tiny.trainer(sabi, max_epochs=2, limit_val_batches=1, **ddp).fit(model, data)
         results["trained", index] = resuming.plain({"history": sabi.state_dict(), "head": model.head.weight})
+    results["rebalanced"] = rebalanced_with_fixed_weights(encoder, **ddp)
     try:
         fit([li.SABI()], train=loader(TensorDataset(X, Y.roll(torch.distributed.get_rank()))), **ddp)
     except li.ImbalanceError as error:

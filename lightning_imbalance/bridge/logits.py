@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -40,11 +41,13 @@ class Origin:
         names: The submodules that return them, from the outermost call to the innermost.
         width: Their number of columns.
         activated: Whether they have been through a sigmoid or softmax.
+        head: The innermost submodule whose whole output is the logits, before any activation, if there is one.
     """
 
     names: list[str]
     width: int
     activated: bool = False
+    head: str | None = None
 
     def pick(self, output: Any) -> Tensor | None:
         """Take the logits, shaped ``(batch, classes)``, from the output of one of the submodules."""
@@ -61,25 +64,29 @@ class LogitsReader:
     """Reads each training step's logits: from an extractor, from ``outputs["logits"]``, or through a forward hook.
 
     The first step runs with a hook on every submodule, to find the one that matters. Later steps have a single hook.
+    Unless the logits are ``needed``, there is only that search, and it may come up empty.
     """
 
-    def __init__(self, module: nn.Module, source: str | LogitsExtractor | None, origin: Origin | None) -> None:
+    def __init__(
+        self, module: nn.Module, source: str | LogitsExtractor | None, origin: Origin | None, needed: bool
+    ) -> None:
         self.origin = origin
+        self._needed = needed
         self._module = module
         self._source = source
         self._hooks = ExitStack()
         self._search: _Search | None = None
         self._listener: _Listener | None = None
-        self._searched = origin is not None
+        self.has_searched = origin is not None
         if isinstance(source, str) and source not in dict(module.named_modules()):
             children = some_of(name for name, _ in module.named_modules() if name)
             raise ConfigurationError(f"`logits={source!r}` is not a submodule. The module has {children}.")
-        if origin is not None:
+        if origin is not None and needed:
             self._listen(origin)
 
     def before_step(self) -> None:
         """Get ready to see one training step."""
-        if not self._searched:
+        if not self.has_searched:
             self._hooks.close()
             self._search = self._hooks.enter_context(_searching(self._module))
         elif self._listener is not None:
@@ -91,7 +98,7 @@ class LogitsReader:
         if self._search is not None:
             search, self._search = self._search, None
             self._hooks.close()
-            if given is None and not search.calls:
+            if given is None and not search.calls and (self._needed or not outputs):
                 return None
             return self._settle(search, given, size, num_classes)
         if given is not None or self._listener is None:
@@ -113,13 +120,16 @@ class LogitsReader:
         return None if logits is None else two_columns(logits.detach())
 
     def _settle(self, search: "_Search", given: Tensor | None, size: int, num_classes: int) -> Tensor | None:
-        self._searched = True
+        self.has_searched = True
         found = search.candidates(size, num_classes, self._source if isinstance(self._source, str) else None)
         if given is not None:
             # No hook is needed now, but scoring outside a training step will want to know the submodule.
             same = [origin for origin, output in found if _equal(origin.pick(output), given)]
             self.origin = same[0] if same else None
             return given
+        if not self._needed:
+            self.origin = found[0][0] if len(found) == 1 else None
+            return None
         if len(found) != 1:
             places = some_of(origin.names[0] or "forward" for origin, _ in found)
             problem = f"several outputs could be them, from {places}" if found else "no submodule returned them"
@@ -222,11 +232,22 @@ def _outermost(calls: list[_Call], size: int, fits: Callable[[_Call, int], bool]
 
 
 def _origin_of(call: _Call, tensor: Tensor) -> Origin:
-    names = [call.name]
-    while call.inner and any(inner is tensor for inner in tensors_in(call.inner[-1].output)):
-        call = call.inner[-1]
-        names.append(call.name)
-    return Origin(names, _width(tensor), _is_activated(tensor))
+    chain = [call]
+    while chain[-1].inner:
+        chain.append(chain[-1].inner[-1])
+    returning = takewhile(lambda link: any(output is tensor for output in tensors_in(link.output)), chain)
+    origin = Origin([link.name for link in returning], _width(tensor), _is_activated(tensor))
+    origin.head = next((link.name for link in reversed(chain) if _is_source(link.output, origin.pick(tensor))), None)
+    return origin
+
+
+def _is_source(output: Any, logits: Tensor | None) -> bool:
+    """Tell whether an output is a bare tensor that gives the same probabilities as the logits."""
+    if logits is None or not isinstance(output, Tensor) or not _width(output) or _is_activated(output):
+        return False
+    own = two_columns(output.detach().reshape(len(output), -1))
+    tolerance = 0.01 if output.dtype.itemsize < 4 else 1e-4
+    return own.shape == logits.shape and own.float().softmax(1).allclose(logits.float().softmax(1), atol=tolerance)
 
 
 def _is_activated(tensor: Tensor) -> bool:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_imbalance.bridge.fields import Path
-from lightning_imbalance.bridge.logits import LogitsExtractor, LogitsReader, Origin
+from lightning_imbalance.bridge.logits import LogitsReader
 from lightning_imbalance.bridge.plan import Plan
 from lightning_imbalance.bridge.sightings import Sightings, copy_labels, find_label_field
 from lightning_imbalance.errors import ConfigurationError
@@ -15,22 +15,13 @@ class StepWatcher:
     """Feeds each step into a :class:`Sightings`. The first batch is checked at once, the others when gathered.
 
     Args:
-        module: The module being trained.
+        reader: Finds the logits.
         plan: The plan that its loader follows.
-        logits: The user's own way to the logits, if any.
-        origin: Where the logits were found before a resume.
         labels_given: Whether the user gave the labels, in which case a batch need not hold them.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        plan: Plan,
-        logits: str | LogitsExtractor | None,
-        origin: Origin | None,
-        labels_given: bool,
-    ) -> None:
-        self.reader = LogitsReader(module, logits, origin)
+    def __init__(self, reader: LogitsReader, plan: Plan, labels_given: bool) -> None:
+        self.reader = reader
         self._labels_given = labels_given
         self._per_word = plan.available.lengths is not None
         self._num_classes = len(plan.available.names) if self._per_word else int(plan.available.labels.max()) + 1

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_imbalance.bridge import fit_loop
+from lightning_imbalance.bridge.class_weights import weighted_loss
 from lightning_imbalance.bridge.labels import content_digest, labels_digest, read_training_set
-from lightning_imbalance.bridge.logits import Origin
+from lightning_imbalance.bridge.logits import LogitsReader, Origin
 from lightning_imbalance.bridge.plan import Plan
 from lightning_imbalance.bridge.seeding import agree_on_seeds, derive_seed, seed_globals
 from lightning_imbalance.bridge.sightings import Sightings
@@ -25,7 +27,7 @@ from lightning_imbalance.callbacks.base import PortableCallback, unversioned, ve
 from lightning_imbalance.callbacks.progress import Progress
 from lightning_imbalance.callbacks.roles import method_names, parts_by_role
 from lightning_imbalance.errors import ConfigurationError
-from lightning_imbalance.protocols import ScoresBatches, TakesClassCounts
+from lightning_imbalance.protocols import ScoresBatches, TakesClassCounts, TunesItsDecision
 
 if TYPE_CHECKING:
     from lightning_imbalance.callbacks.part import Part
@@ -40,6 +42,7 @@ class Coordinator(PortableCallback):
         records_steps: Set by a part that wants the predictions of the training steps.
         tracks_confidence: Set by a part that also wants the probability of the true class.
         scores_examples: Set by a part that runs the module outside a training step.
+        looks_for_logits: Set by a part that can use the submodule that gives the logits, and can do without.
         round_epochs: Set by an active-learning loop, in place of the Trainer's limit.
         until_fit_ends: Undoes whatever is put on it when the fit ends, however it ends.
     """
@@ -51,7 +54,7 @@ class Coordinator(PortableCallback):
     def __init__(self) -> None:
         self.progress = Progress()
         self.roles: dict[str, Part] = {}
-        self.records_steps = self.tracks_confidence = self.scores_examples = False
+        self.records_steps = self.tracks_confidence = self.scores_examples = self.looks_for_logits = False
         self.round_epochs: int | None = None
         self.until_fit_ends = ExitStack()
         self._module: LightningModule | None = None
@@ -126,6 +129,24 @@ class Coordinator(PortableCallback):
         """Where the module's logits appear."""
         return None if self.progress.origin is None else Origin(**self.progress.origin)
 
+    @property
+    def has_looked_for_logits(self) -> bool:
+        """Whether :attr:`origin` is final, which takes a training step."""
+        return self._watcher is not None and self._watcher.reader.has_searched
+
+    @property
+    def weighted_loss(self) -> str | None:
+        """The name of the module's loss, if it has class weights."""
+        return weighted_loss(self.trainer.lightning_module)
+
+    def learnt_prior(self, num_classes: int) -> Tensor:
+        """Give the class shares, up to a factor, that this epoch's draws and the loss teach the module."""
+        if isinstance(self._module, TunesItsDecision):
+            return self._module.learnt_prior().cpu()
+        drawn = self.plan.expected_draws().float()
+        drawn = torch.nn.functional.pad(drawn, (0, num_classes - len(drawn)))
+        return drawn if self.weighted_loss is None else torch.ones_like(drawn)
+
     def begin_round(self, examples: TrainingSet) -> None:
         """Train on other examples from now on, with the sampling parts starting afresh."""
         self.plan.examples = examples
@@ -170,10 +191,11 @@ class Coordinator(PortableCallback):
         for part in self.roles.values():
             part.on_start(self)
         self._share_class_counts()
-        if self.records_steps or (self.scores_examples and not isinstance(pl_module, ScoresBatches)):
-            labels_given = self._given("labels") is not None
-            self._watcher = StepWatcher(pl_module, self.plan, self._given("logits"), self.origin, labels_given)
-            self.until_fit_ends.callback(self._watcher.reader.close)
+        needs_logits = self.records_steps or (self.scores_examples and not isinstance(pl_module, ScoresBatches))
+        if needs_logits or self.looks_for_logits:
+            reader = LogitsReader(pl_module, self._given("logits"), self.origin, needs_logits)
+            self._watcher = StepWatcher(reader, self.plan, labels_given=self._given("labels") is not None)
+            self.until_fit_ends.callback(reader.close)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -185,6 +207,8 @@ class Coordinator(PortableCallback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        for part in self.roles.values():
+            part.on_batch_start(self, batch)
         self.seed_at("step", batch_idx)
         if self._watcher is not None:
             self._watcher.before_step(batch, batch_idx, self.sightings if self.records_steps else None)
@@ -200,6 +224,8 @@ class Coordinator(PortableCallback):
             self._watcher.after_step(batch, outputs, batch_idx, size, self.sightings if self.records_steps else None)
             if self.progress.origin is None and self._watcher.reader.origin is not None:
                 self.progress.origin = asdict(self._watcher.reader.origin)
+        for part in self.roles.values():
+            part.on_batch_end(self)
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -267,7 +293,7 @@ class Coordinator(PortableCallback):
     def _begin_fit(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.roles = parts_by_role(trainer)
-        self.records_steps = self.tracks_confidence = self.scores_examples = False
+        self.records_steps = self.tracks_confidence = self.scores_examples = self.looks_for_logits = False
         for part in self.roles.values():
             part.connect(self)
         if trainer.global_step == 0 or trainer.lightning_module is not self._module:

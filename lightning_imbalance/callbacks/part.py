@@ -9,6 +9,7 @@ from lightning_imbalance.bridge.labels import Labels
 from lightning_imbalance.bridge.logits import LogitsExtractor
 from lightning_imbalance.callbacks.base import PortableCallback, unversioned, versioned
 from lightning_imbalance.callbacks.coordinator import Coordinator
+from lightning_imbalance.errors import ConfigurationError
 
 
 class Part(PortableCallback):
@@ -45,6 +46,12 @@ class Part(PortableCallback):
 
     def on_epoch_start(self, run: Coordinator) -> None:
         """Act before an epoch's draw."""
+
+    def on_batch_start(self, run: Coordinator, batch: Any) -> None:
+        """Act before a training step."""
+
+    def on_batch_end(self, run: Coordinator) -> None:
+        """Act after a training step."""
 
     def on_validation(self, run: Coordinator) -> None:
         """Note a validation's results, those of the sanity check included."""
@@ -88,4 +95,6 @@ class Method(PortableCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         states = unversioned(state_dict)
         for part in self.parts:
+            if part.role not in states:
+                raise ConfigurationError(f"The checkpoint's {type(self).__name__} had other arguments. Give the same.")
             part.load_state_dict(states[part.role])

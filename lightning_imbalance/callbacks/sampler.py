@@ -1,6 +1,6 @@
 """The base of every callback that sets sampling weights."""
 
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_imbalance.callbacks.coordinator import Coordinator
@@ -29,30 +29,14 @@ class Sampler(Part):
 
     @override
     def on_start(self, run: Coordinator) -> None:
-        if not self.rebalances or self.allow_weighted_loss:
-            return
-        for name, module in run.trainer.lightning_module.named_modules():
-            if _has_class_weights(module):
-                raise ConfigurationError(
-                    f"The loss {name!r} ({type(module).__name__}) has class weights, and sampling would favour rare "
-                    "classes a second time, which can ruin accuracy. Remove the weights, or pass "
-                    "`allow_weighted_loss=True` to have both."
-                )
+        if self.rebalances and not self.allow_weighted_loss and run.weighted_loss is not None:
+            raise ConfigurationError(
+                f"The loss {run.weighted_loss!r} has class weights, and sampling would favour rare classes a second "
+                "time, which can ruin accuracy. Remove the weights, or pass `allow_weighted_loss=True` to have both."
+            )
 
     @override
     def close_epoch(self, run: Coordinator) -> dict[str, float]:
         draws = run.plan.draws_per_class(run.progress.batches).tolist()
         logged = {f"draws/{name}": count for name, count in zip(run.class_names, draws, strict=False)}
         return {"sampling/gini": gini(run.plan.examples.class_counts), **logged}
-
-
-def _has_class_weights(module: nn.Module) -> bool:
-    if not any(kind.__name__.endswith("Loss") for kind in type(module).__mro__):
-        return False
-    for name in ("weight", "weights", "class_weight", "class_weights", "alpha", "pos_weight"):
-        weights = getattr(module, name, None)
-        if isinstance(weights, Tensor) and not isinstance(weights, nn.Parameter):
-            neutral = 1 if name == "pos_weight" else weights.max()
-            if (weights != neutral).any():
-                return True
-    return False

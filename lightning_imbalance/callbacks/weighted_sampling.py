@@ -32,5 +32,5 @@ class WeightedSampling(Sampler):
         self.allow_weighted_loss = allow_weighted_loss
 
     @override
-    def probabilities(self, run: Coordinator) -> Tensor:
+    def probabilities(self, run: Coordinator) -> Tensor | None:
         return class_prior_probabilities(run.plan.examples.classes, self.power)

@@ -16,6 +16,7 @@ import pandas as pd
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
+from lightning_imbalance.callbacks.rebalance import Rebalance
 from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.fit import FitCLI
 from lightning_imbalance.cli.run_folder import RunFolder
@@ -139,8 +140,9 @@ class _Runner:
         cli.prepare(folder, self._group)
         data = cli.datamodule.fingerprint()
         training = _digest(cli, data, **{_ADJUSTMENT: 0.0})
-        is_active = any(isinstance(item, ActiveLearningLoop) for item in cli.config_init["trainer.callbacks"] or ())
-        source = self._trained.get(training) if cli.config.get(_ADJUSTMENT) and not is_active else None
+        callbacks = cli.config_init["trainer.callbacks"] or ()
+        only_adjusts = not any(isinstance(item, ActiveLearningLoop | Rebalance) for item in callbacks)
+        source = self._trained.get(training) if cli.config.get(_ADJUSTMENT) and only_adjusts else None
         claim(path, _digest(cli, data) + ("" if source is None else " adjusted"))
         must_train = not folder.is_finished and source is None
         if must_train:

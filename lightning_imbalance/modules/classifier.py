@@ -12,6 +12,8 @@ from typing_extensions import override
 from lightning_imbalance.bridge.loader import PlannedLoader, class_counts_of
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, DataError, check_choice
+from lightning_imbalance.functional.offsets import EXPECTED_TAU, Objective
+from lightning_imbalance.functional.priors import log_prior
 from lightning_imbalance.metrics import ClassificationScores, Scores
 from lightning_imbalance.metrics.decisions import probability_scores
 from lightning_imbalance.modules.base import TaskModule
@@ -69,6 +71,7 @@ class Classifier(TaskModule):
         self.needs_class_counts = loss not in ("cross-entropy", "focal") or logit_adjustment != 0
         self.operating_point = OperatingPoint.of(self.class_names, positive_class, target)
         self.rule = DecisionRule(len(class_names))
+        self._objective: Objective | None = None
         for name in ("class_counts", "drawn_counts"):
             self.register_buffer(name, torch.zeros(len(class_names)))
 
@@ -94,6 +97,14 @@ class Classifier(TaskModule):
         self.drawn_counts.copy_(F.pad(drawn, (0, missing)))
         self.loss.set_class_counts(self.class_counts, self.drawn_counts)
         self._follow_the_prior()
+
+    def learnt_prior(self) -> Tensor:
+        """Give the class shares, up to a factor, that the draws and the loss teach."""
+        return self.loss.learnt_prior(self.drawn_counts)
+
+    def tune_for(self, objective: Objective | None) -> None:
+        """Have each validation of a fit tune the decision's offset, in place of ``logit_adjustment``."""
+        self._objective = None if self.hparams["target"] else objective
 
     @override
     def forward(self, batch: Any) -> Tensor:
@@ -148,13 +159,17 @@ class Classifier(TaskModule):
         point = None if trainer.sanity_checking or trainer.fast_dev_run else self.operating_point  # type: ignore[attr-defined]
         if point is not None:
             point.check_split(stage, {self.class_names[label] for label in labels.unique()})
+        cross_fitted = None
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._follow_the_prior()
             self.rule.calibrate(logits, labels)
             if point is not None:
                 point.fit(self.rule, logits, labels)
+            if self._objective is not None:
+                cross_fitted = self.rule.tune(logits, labels, self.class_counts, self._objective)
         rule = copy.deepcopy(self.rule).cpu()
-        calibrated, classes, raw = rule.log_probabilities(logits), rule.decide(logits), logits.log_softmax(1)
+        calibrated, raw = rule.log_probabilities(logits), logits.log_softmax(1)
+        classes = rule.decide(logits) if cross_fitted is None else cross_fitted
         metric = ClassificationScores(self.class_names, sync_on_compute=False)
         metric.update(calibrated, labels, classes)
         scores = metric.scores(self.class_counts)
@@ -204,5 +219,8 @@ class Classifier(TaskModule):
             self.rule.adjust_logits(self.hparams["logit_adjustment"], self.class_counts)
 
     def _follow_the_prior(self) -> None:
-        self.rule.set_priors(self.class_counts, self.loss.learnt_prior(self.drawn_counts))
-        self.adjust_logits()
+        self.rule.set_priors(self.class_counts, self.learnt_prior())
+        if self._objective is None:
+            self.adjust_logits()
+        elif not self.rule.offset.any():  # until a validation tunes it
+            self.rule.offset.copy_(self.rule.correction - EXPECTED_TAU[self._objective] * log_prior(self.class_counts))

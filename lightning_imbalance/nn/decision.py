@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_imbalance.errors import ConfigurationError, DataError
 from lightning_imbalance.functional.decisions import Target, fit_calibration, fit_threshold
 from lightning_imbalance.functional.logits import two_columns
+from lightning_imbalance.functional.offsets import Objective, tune_offset
 from lightning_imbalance.functional.priors import log_prior
 from lightning_imbalance.nn.modes import evaluating
 
@@ -59,6 +60,12 @@ class DecisionRule(nn.Module):
     def adjust_logits(self, tau: float, counts: Tensor) -> None:
         """Decide as if ``tau`` times the log of the prior that training taught were taken off the logits."""
         self.offset.copy_(-tau * (log_prior(counts) - self.correction))
+
+    def tune(self, logits: Tensor, labels: Tensor, counts: Tensor, objective: Objective) -> Tensor:
+        """Tune the decision on validation data, and give that data's cross-fitted decisions."""
+        offset, decisions = tune_offset(logits, labels, self.correction, log_prior(counts), objective)
+        self.offset.copy_(offset)
+        return decisions
 
     def calibrate(self, logits: Tensor, labels: Tensor) -> None:
         """Fit the probabilities to validation data. Logits that are not finite leave them as they were."""

@@ -9,8 +9,16 @@ from lightning_imbalance.cli.run_folder import RunFolder
 
 NAMES = {kind: [name for name, path in recipes.bundled().items() if path.parent.name == kind] for kind in recipes.KINDS}
 IMAGES_ONLY = {"cbam", "fsa", "wsfsa", "wsfsa-bias"}
-LOSSES = {"focal", "balanced-softmax", "class-balanced", "ldam-drw", "logit-adjust"}
-REFUSED = {"text": {*IMAGES_ONLY, "easal"}, "image": {"easal"}, "tagging": IMAGES_ONLY | LOSSES}
+CLASSIFIERS_ONLY = {
+    "focal",
+    "balanced-softmax",
+    "class-balanced",
+    "ldam-drw",
+    "logit-adjust",
+    "rebalance",
+    "rebalance-balanced",
+}
+REFUSED = {"text": {*IMAGES_ONLY, "easal"}, "image": {"easal"}, "tagging": IMAGES_ONLY | CLASSIFIERS_ONLY}
 
 
 def parse(line):

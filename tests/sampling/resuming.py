@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+import lightning_imbalance as li
 from tests.sampling.toys import METHODS, Items, Toy, fit, loader, rows_drawn
 
 
@@ -49,7 +50,8 @@ def run(method, *extra, seed=0, workers=0, options=None, **settings):
     """Give the rows drawn, and everything that the run ended with."""
     torch.manual_seed(seed)
     adaptive = {"warmup_epochs": None} if method in ("sabi", "sab", "parts") else {}
-    callbacks, module = METHODS[method](**adaptive, **(options or {})), Scheduled()
+    callbacks = [li.Rebalance()] if method == "rebalance" else METHODS[method](**adaptive, **(options or {}))
+    module = Scheduled()
     train = loader(Items(augmented), shuffle=True, num_workers=workers, persistent_workers=workers > 1)
     fit([*callbacks, *extra], module, train, **{"max_epochs": 6, **settings})
     states = [callback.state_dict() for callback in callbacks]

@@ -1,0 +1,7 @@
+# Rebalance, our recommendation: a class-mean head, tempered sampling and a decision tuned for macro F1.
+only_for: [TextClassifier, ImageClassifier]
+trainer:
+  callbacks+:
+    - class_path: lightning_imbalance.Rebalance
+      init_args:
+        objective: macro_f1
