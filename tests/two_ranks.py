@@ -47,7 +47,7 @@ def evaluate(encoder, **settings):
 
 def picks_with_fixed_weights(encoder, **settings):
     picks = []
-    for strategy in ("ddsud", "easal"):
+    for strategy in ("ddsud", "easal", "frugal"):
         model, data = tasks(encoder)[1]
         model.hparams.update(learning_rate=0.0, head_learning_rate=0.0)
         loop = li.ActiveLearningLoop(strategy, initial=0.1, step=0.2, budget=0.5, output_dir=strategy)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from lightning_imbalance.active.baselines import Entropy, LeastConfidence, Margin, NormalisedLogProbability, Random
+from lightning_imbalance.active.frugal import Frugal
 from lightning_imbalance.active.strategy import Strategy
 from lightning_imbalance.active.subsequence import DiverseSubsequences, UncertainSpans
 
@@ -18,12 +19,14 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "ddsud": DiverseSubsequences,
     "ddud": partial(DiverseSubsequences, subsequence="sentence"),
     "sud": partial(DiverseSubsequences, beta=0.5, decay=1.0),
+    "frugal": Frugal,
 }
 
 __all__ = [
     "STRATEGIES",
     "DiverseSubsequences",
     "Entropy",
+    "Frugal",
     "LeastConfidence",
     "Margin",
     "NormalisedLogProbability",

@@ -46,6 +46,7 @@ class Query:
         candidates = shuffled_pool(pool, self.plan.seed, self.number)
         if not strategy.uses_model:
             return candidates, None
+        strategy.begin_query(pool.labelled())
         beta = strategy.diversity_weight(self.number - 1)
         by_length = pool.tokens[candidates].argsort(descending=True, stable=True)
         with evaluating(self.trainer.lightning_module):

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from lightning_imbalance.bridge.training_set import TrainingSet
 from lightning_imbalance.protocols import BatchScores
 
 
 class Strategy:
-    """Scores a batch of the pool from the model's outputs, which is all that it is shown. The loop does the choosing.
+    """Scores a batch of the pool from the model's outputs, and never sees its labels. The loop does the choosing.
 
     Attributes:
         uses_model: Whether the pool has to be scored at all.
@@ -16,6 +17,13 @@ class Strategy:
 
     uses_model = True
     asks_for_spans = False
+
+    def for_whole_items(self) -> "Strategy":
+        """Give the strategy to use where people label, who are asked about whole items."""
+        return self
+
+    def begin_query(self, labelled: TrainingSet) -> None:
+        """Take note of what has been labelled so far, before the pool is scored."""
 
     def uncertainty(self, scores: BatchScores) -> Tensor:
         """Give one value for each example. The highest are asked about first."""

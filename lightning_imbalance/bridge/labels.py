@@ -15,11 +15,11 @@ from tqdm.auto import tqdm
 from lightning_imbalance.bridge.fields import LABEL_NAMES, Path, as_class_ids, field_at, fields_of, is_named_label
 from lightning_imbalance.bridge.seeding import seed_globals
 from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.data.limits import MAX_CLASSES
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.protocols import TaggedSentences
 
 Labels = Sequence[int] | np.ndarray | Tensor
-MAX_CLASSES = 1_000_000
 _PROBES = 8
 
 

@@ -1,6 +1,7 @@
 """Active learning, with all rounds in one ``Trainer.fit``."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class ActiveLearningLoop(Part):
 
     Args:
         strategy: A :class:`Strategy`, or ``random``, ``entropy``, ``token-entropy``, ``margin``,
-            ``least-confidence``, ``mnlp``, ``easal``, ``ddud``, ``sud`` or ``ddsud``.
+            ``least-confidence``, ``mnlp``, ``easal``, ``ddud``, ``sud``, ``ddsud`` or ``frugal``.
         initial: The size of the random seed set.
         step: What each query adds.
         budget: The most that is labelled in all, the seed set included.
@@ -84,7 +85,8 @@ class ActiveLearningLoop(Part):
             check_choice("strategy", strategy, STRATEGIES)
             strategy = STRATEGIES[strategy]()
         self.strategy = strategy
-        self.budget = Budget(initial, step, budget, unit or ("tokens" if strategy.asks_for_spans else "examples"))
+        self._unit = unit
+        self.budget = Budget(initial, step, budget, unit or _usual_unit(strategy))
         self.min_steps = min_steps
         self.warm_start = warm_start
         self.patience = patience
@@ -116,6 +118,8 @@ class ActiveLearningLoop(Part):
         if isinstance(trainer.datamodule, PoolDataModule):  # type: ignore[attr-defined]
             if self.warm_start and self.source is None:
                 raise ConfigurationError("Rounds that wait for people start from the ledger alone, so not warm.")
+            self.strategy = self.strategy.for_whole_items()
+            self.budget = replace(self.budget, unit=self._unit or _usual_unit(self.strategy))
             self._desk = LabelDesk(run, self.budget, self.source, self.label_format)
         elif self.source is not None or self.label_format is not None:
             raise ConfigurationError("Real labelling needs a pool: use the task text-pool, image-pool or tagging-pool.")
@@ -304,6 +308,10 @@ class ActiveLearningLoop(Part):
         if self.test_loader is None and isinstance(data, SplitDataModule) and data.has_split("test"):
             return data.test_dataloader()
         return self.test_loader
+
+
+def _usual_unit(strategy: Strategy) -> Unit:
+    return "tokens" if strategy.asks_for_spans else "examples"
 
 
 def _weights_of(run: Coordinator) -> dict[str, Any]:

@@ -37,6 +37,8 @@ def main(argv: list[str] | None = None) -> None:
         getattr(import_quickly(f"lightning_imbalance.cli.{module}"), function)(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         sys.exit(141)
+    except MemoryError:
+        sys.exit("error: out of memory. Try less data, a smaller --data.batch_size, or a machine with more.")
     except (ImbalanceError, OSError, argparse.ArgumentError) as error:
         # An error from a loader's worker comes wrapped in that worker's traceback.
         sys.exit(f"error: {str(error).rpartition(f'{type(error).__name__}: ')[2].strip()}")

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_imbalance.data.limits import MAX_CLASSES
 from lightning_imbalance.errors import DataError, some_of
 
 SimilarLabels = Literal["refuse", "merge", "keep"]
@@ -19,6 +20,10 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
     """Trim labels, and settle those that differ only in how they were typed."""
     counts = labels.value_counts()
+    if len(counts) > MAX_CLASSES:
+        raise DataError(
+            f"There are {len(counts):,} different labels, where the limit is {MAX_CLASSES:,}. Are they ids?"
+        )
     renamed = {label: " ".join(label.split()) for label in counts.index}
     if spaced := [label for label, trimmed in renamed.items() if label != trimmed]:
         rank_zero_info(f"Removed stray spaces from the labels {some_of(spaced)}.")

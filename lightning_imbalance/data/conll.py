@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_imbalance.data.files import read_text
+from lightning_imbalance.data.limits import split_lines
 from lightning_imbalance.errors import DataError, some_of
 
 TAG = re.compile(r"O|[BIESMLU](-.+)?")
@@ -17,7 +18,7 @@ _MOSTLY = 0.75  # the share of lines that shows what a column is, so that a faul
 
 def read_conll(path: Path, encoding: str, tag_column: int | None) -> Iterator[Sentence]:
     """Read one word a line, with blank lines between sentences. Columns are parted by tabs or by spaces."""
-    lines = [_cells(line) for line in read_text(path, encoding).split("\n")]
+    lines = [_cells(line) for line in split_lines(read_text(path, encoding), path)]
     body = [cells for cells in lines if cells and not cells[0].startswith(("#", "-DOCSTART-"))]
     if not body:
         raise DataError(f"{path} holds no tagged words.")

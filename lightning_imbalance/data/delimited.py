@@ -7,20 +7,20 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+from lightning_imbalance.data.limits import MAX_LINE, split_lines
 from lightning_imbalance.errors import DataError
 
 Rows = dict[int, list[str]]
 """The cells of each row, by the line on which it starts."""
 
-MAX_CELL = 16_000_000  # characters
 _SAMPLE = 200
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 def delimited_rows(text: str, path: Path, delimiters: str) -> Rows:
     """Split text at whichever of ``delimiters`` gives rows of one width. If none does, it has a single column."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    lines = text.split("\n")
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    lines = split_lines(text, path)
     delimiter = max(delimiters, key=lambda candidate: _regularity(lines, candidate))
     if not _regularity(lines, delimiter):
         if path.suffix.lower() != ".csv":

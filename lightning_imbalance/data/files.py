@@ -14,6 +14,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 from platformdirs import user_cache_path
 
+from lightning_imbalance.data.limits import split_lines
 from lightning_imbalance.errors import ConfigurationError, DataError, some_of
 
 SPLITS = ("train", "val", "test")
@@ -125,13 +126,15 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any
     """Read JSON Lines, or one JSON list, giving each object with its line or its place in the list."""
     text = read_text(path, encoding)
     whole = text.lstrip().startswith("[")
-    for line_number, line in [(1, text)] if whole else enumerate(text.split("\n"), 1):
+    for line_number, line in [(1, text)] if whole else enumerate(split_lines(text, path), 1):
         if not line.strip():
             continue
         try:
             value = json.loads(line)
         except json.JSONDecodeError as error:
             raise DataError(f"{path}, line {line_number + error.lineno - 1}: invalid JSON ({error.msg}).") from None
+        except (RecursionError, ValueError) as error:  # too deep, or a number of thousands of digits
+            raise DataError(f"{path}, line {line_number}: JSON that cannot be read ({error}).") from None
         for number, record in enumerate(value, 1) if whole else [(line_number, value)]:
             if not isinstance(record, dict):
                 raise DataError(f"{path}, line {number}: expected a JSON object, not {type(record).__name__}.")

@@ -4,13 +4,14 @@ import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_imbalance.data.files import SPLITS, cache_folder, split_named_by
+from lightning_imbalance.data.limits import check_unpacked_size
 from lightning_imbalance.data.tables import read_table
 from lightning_imbalance.errors import DataError, check_choice, some_of
 from lightning_imbalance.extras import require
@@ -18,7 +19,6 @@ from lightning_imbalance.extras import require
 Arrays = dict[str, tuple[np.ndarray, np.ndarray]]
 """Each split's ``(images, height, width, channels)`` uint8 array, and its labels."""
 
-MAX_UNPACKED = 64 * 2**30  # bytes
 DERMAMNIST_LEAK = (
     "DermaMNIST's official split leaks: 693 of its 2,005 test images and 348 of its 1,003 validation images show a "
     "lesion that is also in training, so scores on it are too high."
@@ -28,9 +28,7 @@ DERMAMNIST_LEAK = (
 def read_npz(path: Path) -> Arrays:
     """Read ``train_images`` and ``train_labels``, and those of ``val`` and ``test`` if they are there."""
     try:
-        with ZipFile(path) as archive:
-            if (size := sum(member.file_size for member in archive.infolist())) > MAX_UNPACKED:
-                raise DataError(f"{path} unpacks to {size / 2**30:.0f} GiB. Use image files, which stream.")
+        check_unpacked_size(path, "Use image files, which stream.")
         with np.load(path, allow_pickle=False) as file:
             present = [split for split in SPLITS if split == "train" or f"{split}_images" in file]
             if missing := [key for split in present for key in _keys(split) if key not in file]:
@@ -39,6 +37,8 @@ def read_npz(path: Path) -> Arrays:
     except DataError:
         raise
     except (ValueError, OSError, EOFError, BadZipFile, zlib.error, MemoryError) as error:
+        if isinstance(error, MemoryError):
+            raise DataError(f"{path} does not fit in memory ({error}). Use image files, which stream.") from None
         if "pickle" in str(error):
             raise DataError(f"{path} holds Python objects, which need pickle to load. Save plain arrays.") from None
         raise DataError(f"{path} is not a readable npz file: {error}") from None

@@ -22,9 +22,12 @@ def images_under(folder: Path) -> list[Path]:
     """List the images in a folder and its subfolders, and say which other files there are."""
     images: list[Path] = []
     others: list[Path] = []
-    pending = [folder]
+    pending, seen = [folder], set()
     while pending:
-        for entry in visible_entries(pending.pop()):
+        if (real := (current := pending.pop()).resolve()) in seen:
+            raise DataError(f"A link leads to {real} a second time, as {current}. Remove the link.")
+        seen.add(real)
+        for entry in visible_entries(current):
             (images if entry.suffix.lower() in SUFFIXES else pending if entry.is_dir() else others).append(entry)
     if others:
         rank_zero_info(
@@ -77,7 +80,8 @@ def upright_rgb(source: Source, size: int) -> Image.Image:
     try:
         with _open(source) as image:
             image.draft("RGB", (2 * size, 2 * size))  # a JPEG can skip most of the work
-            return _as_rgb(ImageOps.exif_transpose(image))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _as_rgb(image)
     except _UNREADABLE as error:
         raise _unreadable(source, error) from None
 

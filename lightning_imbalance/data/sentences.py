@@ -117,9 +117,9 @@ def _word_pieces(words: list[str], tokenizer: Any, room: int) -> tuple[Tensor, T
     # The space is how byte-level tokenizers know that a word begins.
     spaced = [f" {word}" for word in distinct]
     limit = min(_MAX_PIECES, room // 2)
-    ids, counts = encode(tokenizer, spaced, add_special_tokens=False, split_special_tokens=True)
+    ids, counts = encode(tokenizer, spaced, limit, add_special_tokens=False, split_special_tokens=True)
     stand_in = next(id_ for id_ in (tokenizer.unk_token_id, tokenizer.pad_token_id, 0) if id_ is not None)
     starts = starts_of(counts).where(counts > 0, len(ids))
     ids, chosen = torch.cat([ids, ids.new_tensor([stand_in])]), torch.from_numpy(codes[:-1])
-    counts = counts.clamp(1, limit)[chosen]
+    counts = counts.clamp(min=1)[chosen]
     return ids[concatenated_ranges(starts[chosen], counts)], counts

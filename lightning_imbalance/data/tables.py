@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_imbalance.data.delimited import Rows, delimited_rows
 from lightning_imbalance.data.files import json_records, read_text
+from lightning_imbalance.data.limits import MAX_SHEET_CELLS, check_unpacked_size
 from lightning_imbalance.errors import DataError, some_of
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -108,15 +110,37 @@ def _read_binary(path: Path, names: Collection[str], header: bool | None) -> Tab
         if path.suffix.lower() == ".parquet":
             cells = pd.read_parquet(path, dtype_backend="numpy_nullable").rename(columns=str)
             return Table(str(path), cells.set_axis(range(1, len(cells) + 1)))
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, keep_default_na=False)
-    except (OSError, ValueError, KeyError, BadZipFile) as error:
+        found = _read_sheets(path)
+    except DataError:
+        raise
+    except (OSError, ValueError, KeyError, SyntaxError, BadZipFile) as error:
         raise DataError(f"{path} is not a readable {path.suffix[1:]} file: {error}") from None
-    found = {name: dict(enumerate(sheet.map(cell_text).to_numpy().tolist(), 1)) for name, sheet in sheets.items()}
     filled = {name: rows for name, rows in found.items() if rows}
     with_header = [rows for rows in filled.values() if _find_header(rows, {name_key(name) for name in names})]
     if len(candidates := with_header or list(filled.values())) != 1:
         raise DataError(f"{path} must have one sheet with the data, but has {some_of(filled) or 'none'}.")
     return _from_rows(candidates[0], path, names, header)
+
+
+def _read_sheets(path: Path) -> dict[str, Rows]:
+    """Keep only the filled rows. pandas would make a cell for every place up to a stray one in the far corner."""
+    from openpyxl import load_workbook  # slow to import
+
+    check_unpacked_size(path, "Save it as CSV.")
+    with closing(load_workbook(path, read_only=True, data_only=True)) as book:
+        return {sheet.title: _filled_rows(sheet, path) for sheet in book.worksheets}
+
+
+def _filled_rows(sheet: Any, path: Path) -> Rows:
+    sheet.reset_dimensions()  # the size that a file states may be wrong
+    rows: Rows = {}
+    width = 0
+    for line, cells in enumerate(sheet.rows, 1):
+        if any(row := ["" if cell.data_type == "e" else cell_text(cell.value) for cell in cells]):
+            rows[line], width = row, max(width, len(row))
+            if width * len(rows) > MAX_SHEET_CELLS:
+                raise DataError(f"{path}: the sheet {sheet.title!r} spans over {MAX_SHEET_CELLS:,} cells.")
+    return {line: row + [""] * (width - len(row)) for line, row in rows.items()}
 
 
 def _from_rows(rows: Rows, path: Path, names: Collection[str], header: bool | None) -> Table:

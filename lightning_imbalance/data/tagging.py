@@ -17,6 +17,7 @@ from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import SimilarLabels, class_ids, tidy_labels
 from lightning_imbalance.data.columns import Columns
 from lightning_imbalance.data.conll import read_conll
+from lightning_imbalance.data.limits import MAX_SENTENCE
 from lightning_imbalance.data.sentences import Sentences
 from lightning_imbalance.data.tables import JSON_SUFFIXES
 from lightning_imbalance.data.tagged_json import read_tagged_json
@@ -141,6 +142,12 @@ class TaggingDataModule(SplitDataModule):
         rows = [(words, as_bio(tags), f"{path.name}:{line}") for line, words, tags in sentences]
         if not rows:
             raise DataError(f"{path} holds no sentences.")
+        words, _, where = max(rows, key=lambda row: len(row[0]))
+        if len(words) > MAX_SENTENCE:
+            raise DataError(
+                f"{where}: a sentence of {len(words):,} words, where the limit is {MAX_SENTENCE:,}. "
+                "Are the breaks between sentences missing?"
+            )
         return pd.DataFrame(rows, columns=["words", "tags", "id"]).assign(split="", group="")
 
 

@@ -22,6 +22,7 @@ from lightning_imbalance.data.classes import (
 )
 from lightning_imbalance.data.columns import Columns
 from lightning_imbalance.data.hub import hub_splits, hub_table
+from lightning_imbalance.data.limits import MAX_LINE
 from lightning_imbalance.data.pan import is_pan_problem, read_pan_problem
 from lightning_imbalance.data.tables import read_table
 from lightning_imbalance.data.tokens import check_vocabulary, encode, padded_tokens, tokenizer_for
@@ -112,7 +113,7 @@ class TextDataModule(SplitDataModule):
     def make_dataset(self, rows: pd.DataFrame, split: str) -> Dataset:
         tokenizer = tokenizer_for(self.tokenizer_name, self.module)
         texts = rows["input"].tolist()
-        ids, lengths = encode(tokenizer, texts, truncation=True)
+        ids, lengths = encode(tokenizer, texts, min(tokenizer.model_max_length, MAX_LINE))
         check_vocabulary(tokenizer, ids, "".join(texts[:200]), self.max_unknown, split)
         _report_cut_texts(tokenizer, texts, lengths, split)
         labels = None if split == "predict" else self.label_ids(rows)
@@ -189,6 +190,6 @@ def _conflicts(rows: pd.DataFrame) -> pd.DataFrame:
 def _report_cut_texts(tokenizer: Any, texts: list[str], lengths: Tensor, split: str) -> None:
     limit = tokenizer.model_max_length
     if full := [texts[index] for index in np.flatnonzero(lengths.numpy() >= limit)]:
-        _, longer = encode(tokenizer, full, truncation=True, max_length=limit + 1)
+        _, longer = encode(tokenizer, full, limit + 1)
         if cut := int((longer > limit).sum()):
             rank_zero_info(f"Cut {cut:,} of {len(texts):,} {split} texts at {limit} tokens (--model.max_length).")

@@ -1,7 +1,7 @@
 """Tokenised texts, stored end to end and padded only when batched."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from lightning_imbalance.errors import ConfigurationError, DataError
 from lightning_imbalance.extras import require
 from lightning_imbalance.functional.ragged import length_mask
 
-_CHUNK = 10_000  # texts at a time, because the tokenizer's own objects are large
+# The tokenizer's own objects take over 100 bytes a character, even for the part of a text that it cuts off.
+_CHUNK_CHARACTERS = 1_000_000
+_CHARACTERS_PER_TOKEN = 100  # far more than any language has
 
 
 def tokenizer_for(name: str | None, module: Any) -> Any:
@@ -27,13 +29,17 @@ def tokenizer_for(name: str | None, module: Any) -> Any:
     return module.tokenizer
 
 
-def encode(tokenizer: Any, texts: Sequence[str], **options: Any) -> tuple[Tensor, Tensor]:
-    """Tokenise texts, giving all ids end to end and the length of each text."""
+def encode(tokenizer: Any, texts: Sequence[str], limit: int, **options: Any) -> tuple[Tensor, Tensor]:
+    """Tokenise texts, each up to ``limit`` tokens, giving all ids end to end and the length of each text."""
+    most = limit * _CHARACTERS_PER_TOKEN
+    kept = slice(-most, None) if tokenizer.truncation_side == "left" else slice(most)
+    texts = [text[kept] for text in texts]
+    chunk_of_each = np.cumsum([len(text) + 10 for text in texts]) // _CHUNK_CHARACTERS
+    options |= {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
     ids = []
     lengths: list[int] = []
-    for start in range(0, len(texts), _CHUNK):
-        chunk = list(texts[start : start + _CHUNK])
-        encoded = tokenizer(chunk, return_attention_mask=False, return_token_type_ids=False, verbose=False, **options)
+    for start, end in pairwise([*np.unique(chunk_of_each, return_index=True)[1], len(texts)]):
+        encoded = tokenizer(texts[start:end], truncation=True, max_length=limit, **options)
         ids.append(np.fromiter(chain.from_iterable(encoded["input_ids"]), np.int32))
         lengths += map(len, encoded["input_ids"])
     return torch.from_numpy(np.concatenate(ids)), torch.tensor(lengths)

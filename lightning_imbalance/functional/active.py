@@ -49,6 +49,22 @@ def ends_uncertainty(uncertainty: Tensor, lengths: Tensor, size: int) -> Tensor:
     return head.maximum(span_means(uncertainty, (lengths - size).clamp(min=0), lengths))
 
 
+def densest_spans(values: Tensor, lengths: Tensor, overhead: float, longest: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Find each row's span with the highest ``sum(values) / (length + overhead)``: that ratio, its start and its end.
+
+    Example:
+        >>> found = densest_spans(torch.tensor([[0.0, 3, 0, 3, 0]]), torch.tensor([5]), overhead=3, longest=4)
+        >>> [value.item() for value in found]
+        [1.0, 1, 4]
+    """
+    sums = torch.nn.functional.pad(values.cumsum(1), (1, longest)).unfold(1, longest + 1, 1)
+    widths = torch.arange(1, longest + 1, device=values.device)
+    ends = torch.arange(sums.shape[1], device=values.device)[:, None] + widths
+    ratios = ((sums[..., 1:] - sums[..., :1]) / (widths + overhead)).where(ends <= lengths[:, None, None], -torch.inf)
+    best, place = ratios.flatten(1).max(1)
+    return best, place // longest, ends.flatten()[place]
+
+
 def unit_vectors(embeddings: Tensor) -> Tensor:
     """Scale each row to length 1."""
     return torch.nn.functional.normalize(embeddings.float(), dim=1)

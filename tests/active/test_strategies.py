@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_imbalance import BatchScores, active
+from lightning_imbalance.bridge.training_set import TrainingSet
 from lightning_imbalance.functional.active import blend, diversity, pointer_spans, unit_vectors
 from lightning_imbalance.nn import CRF
 
@@ -82,6 +83,20 @@ def test_a_classifiers_example_is_one_word(name):
     logits = torch.randn(6, 4)
     expected = [BY_WORD.get(name, BY_WORD["ddud"])([row]) for row in logits.softmax(1).tolist()]
     assert active.STRATEGIES[name]().uncertainty(BatchScores(logits)).tolist() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("spans", [True, False])
+def test_frugal_against_trying_every_span(scores, spans):
+    tags = torch.tensor([0] * 27 + [1, 2, 2, -100])
+    strategy = active.Frugal(overhead=1.5, rarity=0.5, spans=spans)
+    strategy.begin_query(TrainingSet(torch.arange(1), tags, torch.tensor([31]), ["O", "B-PER", "I-PER"]))
+    best = []
+    for rows in sentences(scores.decoder.marginals(scores.logits, scores.mask), scores.mask):
+        doubt = [entropy([row]) * (row[0] + (1 - row[0]) * (32 / 8) ** 0.5) for row in rows]
+        bounds = itertools.combinations(range(len(rows) + 1), 2) if spans else [(0, len(rows))]
+        best.append(max((sum(doubt[start:end]) / (end - start + 1.5), start, end) for start, end in bounds))
+    assert strategy.uncertainty(scores).tolist() == pytest.approx([ratio for ratio, *_ in best], rel=1e-4)
+    assert not spans or torch.stack(strategy.spans(scores), 1).tolist() == [bounds for _, *bounds in best]
 
 
 def test_diversity_is_one_less_the_mean_cosine():

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_imbalance as li
-from lightning_imbalance.active import STRATEGIES
+from lightning_imbalance.active import STRATEGIES, Frugal
 from tests import tiny
 from tests.sampling.resuming import plain
 
@@ -24,7 +24,7 @@ def tag(encoder, *callbacks, tagged=None, **options):
     return trainer
 
 
-@pytest.mark.parametrize("strategy", sorted(STRATEGIES.keys() - {"entropy", "easal"}))
+@pytest.mark.parametrize("strategy", sorted(STRATEGIES.keys() - {"entropy", "easal", "frugal"}))
 def test_each_round_reports_its_cost_and_spans(encoder, strategy):
     trainer = tag(encoder, loop := li.ActiveLearningLoop(strategy, **SIZES))
     table, chosen = pd.read_csv("rounds.csv"), [tiny.sentences(80)[example] for example in loop.picks[:, 1]]
@@ -55,14 +55,15 @@ def test_one_encoder_pass_over_the_pool_a_round(encoder):
     assert sum(scored) == 2 * 80  # each sentence once a query, and with its labels blanked
 
 
+@pytest.mark.parametrize("strategy", ["easal", Frugal(overhead=0.1)], ids=["easal", "frugal"])
 @pytest.mark.parametrize("head", ["crf", "softmax"])
-def test_easal_labels_only_spans_within_a_token_budget(encoder, head):
+def test_only_spans_are_labelled_within_a_token_budget(encoder, head, strategy):
     known = {}
 
     def count(trainer, _, batch, __):
         known[trainer.current_epoch] = known.get(trainer.current_epoch, 0) + int((batch["labels"] >= 0).sum())
 
-    loop = li.ActiveLearningLoop("easal", initial=60, step=50, budget=160)
+    loop = li.ActiveLearningLoop(strategy, initial=60, step=50, budget=160)
     tag(encoder, loop, LambdaCallback(on_train_batch_start=count), head=head)
     spent = [report["labelled_tokens"] for report in loop.rounds]
     assert [known[epoch] for epoch in (0, 2, 4)] == spent
@@ -72,7 +73,7 @@ def test_easal_labels_only_spans_within_a_token_budget(encoder, head):
     assert whole[loop.picks[:, 0] == 0].all() and not whole.all()
 
 
-@pytest.mark.parametrize("strategy", ["ddsud", "easal"])
+@pytest.mark.parametrize("strategy", ["ddsud", "easal", "frugal"])
 def test_scrambling_the_tags_never_asked_for_changes_nothing(encoder, strategy):
     def run(tagged):
         loop = li.ActiveLearningLoop(strategy, **SIZES)

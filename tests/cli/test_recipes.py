@@ -18,7 +18,8 @@ CLASSIFIERS_ONLY = {
     "rebalance",
     "rebalance-balanced",
 }
-REFUSED = {"text": {*IMAGES_ONLY, "easal"}, "image": {"easal"}, "tagging": IMAGES_ONLY | CLASSIFIERS_ONLY}
+SPANS = {"easal", "frugal"}
+REFUSED = {"text": IMAGES_ONLY | SPANS, "image": SPANS, "tagging": IMAGES_ONLY | CLASSIFIERS_ONLY}
 
 
 def parse(line):

@@ -56,6 +56,14 @@ def simulated_picks(task, flags, command):
     return [(number, texts[row]) for number, row in zip(picks["round"], picks["row"], strict=True)]
 
 
+def test_frugal_asks_people_for_whole_sentences(tasks, command):
+    line = pool_command("tagging", tasks).replace("ddsud", "frugal") + " --trainer.callbacks.min_steps 0"
+    command(line)
+    answer("tagging", 0)
+    command(line)
+    assert [number for number, _ in questions()] == [0] * 10 + [1] * 8
+
+
 @pytest.mark.parametrize("task", CLASSES)
 def test_three_rounds_in_separate_processes_pick_as_the_simulation_does(task, tasks, command):
     line, outputs = pool_command(task, tasks), []
