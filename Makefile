@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint demo bench
+.PHONY: test lint demo api bench
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -14,6 +14,9 @@ lint: $(VENV)/.dev
 
 demo: $(VENV)/.core
 	$(BIN)/lightning-imbalance compare --config digits --methods uniform oversample sabi logit-adjust --out study
+
+api: $(VENV)/.dev
+	$(BIN)/python docs/make_api.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from docs.make_api import reference
 from tests import tiny
 
 PAGES = [*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")]
@@ -38,7 +39,16 @@ def test_the_pages_on_data_labelling_and_decisions(encoder, monkeypatch):
     assert run_blocks("decisions.md", scope)["classes"][1::2].float().mean() >= 0.95
 
 
+def test_the_api_reference_is_current():
+    assert (tiny.ROOT / "docs/api.md").read_text("utf-8") == reference(), "run `make api`"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\[[^]\n]*[A-Za-z`][^]\n]*\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    targets = re.findall(r"\[[^]\n]*[A-Za-z`][^]\n]*\]\((?!https?:)([^)]+)", page.read_text("utf-8"))
+    for target, _, anchor in (target.partition("#") for target in targets):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]

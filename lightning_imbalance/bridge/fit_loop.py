@@ -37,6 +37,8 @@ class _FailsWhenUsed:
         self._error = error
 
     def __iter__(self) -> Iterator[Any]:
+        if isinstance(self._error, TypeError):  # Lightning would take it for a loader that cannot be iterated
+            raise RuntimeError(f"Making the training loader failed: {self._error!r}") from self._error
         raise self._error
 
 

@@ -13,7 +13,7 @@ from lightning_imbalance.errors import ConfigurationError
 
 
 class Part(PortableCallback):
-    """One job in a sampling plan. Parts have no Lightning hooks: the :class:`Coordinator` calls them in order.
+    """One job in a sampling plan. The :class:`Coordinator` calls the parts in order, through the methods below.
 
     Attributes:
         role: The job. A Trainer has at most one part for each.

@@ -107,7 +107,7 @@ class _Runner:
     """Runs a job as ``fit`` would, unless its folder or another method's already holds the training."""
 
     def __init__(self, flags: list[str], out: Path) -> None:
-        self._flags = flags
+        self._flags, self._callback_flags = _part_callback_flags(flags)
         self._group = out.absolute().name
         self._trained: dict[str, RunFolder] = {}
         self.title = " + ".join(recipes.expand(flags)[1])
@@ -116,7 +116,8 @@ class _Runner:
         methods = [f"--config={part}" for part in job.method.split("+")]
         quiet = ["--trainer.enable_model_summary=false", f"--trainer.enable_progress_bar={sys.stdout.isatty()}"]
         fold = [] if job.fold is None else [f"--data.fold={list(job.fold)}"]
-        flags = ["--trainer.devices=1", *quiet, *self._flags, *methods, *fold, f"--seed_everything={job.seed}"]
+        flags = ["--trainer.devices=1", *quiet, *self._flags, *methods, *self._callback_flags, *fold]
+        flags.append(f"--seed_everything={job.seed}")
         with _only_warnings():
             cli = FitCLI(recipes.expand(flags)[0])
         devices = cli.config["trainer.devices"]
@@ -155,6 +156,17 @@ class _Runner:
         if not cli.config.get(_ADJUSTMENT):
             self._trained[training] = folder
         return must_train
+
+
+def _part_callback_flags(flags: list[str]) -> tuple[list[str], list[str]]:
+    """Set apart the flags for a method's callback, with their values: they have to come after the method."""
+    parts: tuple[list[str], list[str]] = [], []
+    is_for_callback = False
+    for arg in flags:
+        if arg.startswith("--") or arg == "-c":
+            is_for_callback = arg.startswith("--trainer.callbacks.")
+        parts[is_for_callback].append(arg)
+    return parts
 
 
 def _digest(cli: FitCLI, data: str, **changes: Any) -> str:

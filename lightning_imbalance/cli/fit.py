@@ -15,6 +15,7 @@ from typing_extensions import override
 
 from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
 from lightning_imbalance.callbacks.coordinator import Coordinator
+from lightning_imbalance.callbacks.tuned_decision import TunedDecision
 from lightning_imbalance.callbacks.wandb_report import WandbReport
 from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.base import RecipeCLI
@@ -23,6 +24,7 @@ from lightning_imbalance.cli.run_folder import RunFolder
 from lightning_imbalance.cli.wandb_setup import prepare_wandb
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError
+from lightning_imbalance.functional.offsets import EXPECTED_TAU
 from lightning_imbalance.metrics.scores import lower_is_better
 from lightning_imbalance.serving.storage import read_checkpoint
 
@@ -120,7 +122,21 @@ class FitCLI(RecipeCLI):
                 "after_warmup": after_warmup,
                 "precision": self.trainer.precision,
             }
-            self.folder.finish(checkpoint, self.model, self.datamodule, {**tested, **run_facts, **facts})
+            facts = {**tested, **run_facts, **facts, "notes": self._tuning_notes(run)}
+            self.folder.finish(checkpoint, self.model, self.datamodule, facts)
+
+    def _tuning_notes(self, run: Coordinator | None) -> list[str]:
+        if run is None or (decision := run.find(TunedDecision)) is None or self.model.hparams.get("target"):
+            return []
+        notes = ["Rebalance tunes its decision on validation data, so its validation scores are cross-fitted."]
+        objective, judged = decision.objective, self.config["monitor"].removeprefix("val/")
+        if judged != objective and judged in EXPECTED_TAU:
+            recipe = "rebalance" if judged == "macro_f1" else "rebalance-balanced"
+            notes.append(
+                f"Rebalance aimed at {objective}, but checkpoints were picked by {judged}. To make them agree, pass "
+                f"--monitor val/{objective}, or use the recipe {recipe}."
+            )
+        return notes
 
     def _repeat_next_step(self) -> None:
         """The test's output has pushed what a labelling run said out of sight."""

@@ -68,8 +68,10 @@ class RunFolder(SavedRun):
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             **facts,
             **{f"val/{name}": value for name, value in validated.items()},
-            "notes": [*getattr(data, "notes", []), *(model.notes(validated) if isinstance(model, TaskModule) else [])],
+            "notes": [*getattr(data, "notes", []), *facts["notes"]],
         }
+        if isinstance(model, TaskModule):
+            results["notes"] += model.notes(validated)
         if isinstance(model, TaskModule) and "test" in model.scores:
             results |= self._write_test_tables(model, data)
         defined = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in results.items()}

@@ -75,6 +75,19 @@ def visible_entries(folder: Path) -> list[Path]:
     )
 
 
+def files_under(folder: Path) -> list[Path]:
+    """List the visible files in a folder and its subfolders, in order."""
+    files: list[Path] = []
+    pending, seen = [folder], set()
+    while pending:
+        if (real := (current := pending.pop()).resolve()) in seen:
+            raise DataError(f"A link leads to {real} a second time, as {current}. Remove the link.")
+        seen.add(real)
+        for entry in visible_entries(current):
+            (pending if entry.is_dir() else files).append(entry)
+    return sorted(files)
+
+
 def split_named_by(name: str) -> str | None:
     """Tell which split a file, folder or cell names.
 

@@ -9,7 +9,7 @@ import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
 from PIL import Image, ImageOps
 
-from lightning_imbalance.data.files import exact_split, visible_entries
+from lightning_imbalance.data.files import exact_split, files_under, visible_entries
 from lightning_imbalance.errors import DataError, some_of
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
@@ -20,22 +20,15 @@ _UNREADABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 def images_under(folder: Path) -> list[Path]:
     """List the images in a folder and its subfolders, and say which other files there are."""
-    images: list[Path] = []
-    others: list[Path] = []
-    pending, seen = [folder], set()
-    while pending:
-        if (real := (current := pending.pop()).resolve()) in seen:
-            raise DataError(f"A link leads to {real} a second time, as {current}. Remove the link.")
-        seen.add(real)
-        for entry in visible_entries(current):
-            (images if entry.suffix.lower() in SUFFIXES else pending if entry.is_dir() else others).append(entry)
-    if others:
+    files = files_under(folder)
+    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if others := [file for file in files if file.suffix.lower() not in SUFFIXES]:
         rank_zero_info(
             f"{folder}: skipped {len(others)} file(s) that are not images: {some_of(f.name for f in others)}."
         )
     if not images:
         raise DataError(f"The folder {folder} holds no images. Add some, or remove it.")
-    return sorted(images)
+    return images
 
 
 def split_folders(root: Path) -> dict[str, Path]:

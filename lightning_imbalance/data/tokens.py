@@ -23,7 +23,11 @@ _CHARACTERS_PER_TOKEN = 100  # far more than any language has
 def tokenizer_for(name: str | None, module: Any) -> Any:
     """Load the named tokenizer, or take the module's."""
     if name is not None:
-        return require("transformers", "text").AutoTokenizer.from_pretrained(name)
+        transformers = require("transformers", "text")
+        try:
+            return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ConfigurationError(f"Could not load the tokenizer {name!r}: {error}") from error
     if getattr(module, "tokenizer", None) is None:
         raise ConfigurationError("The module has no `tokenizer` attribute. Give the DataModule `tokenizer=<name>`.")
     return module.tokenizer

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
-from lightning_imbalance.data.files import visible_entries
+from lightning_imbalance.data.files import files_under
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.labelling import doccano, label_studio, sheet
 from lightning_imbalance.labelling.answers import Answer, Checker
@@ -36,6 +36,8 @@ def take_in_files(project: Project, encoding: str) -> list[str]:
         if answers:
             file = {"event": "file", "name": name, "person": person, "sha256": digest}
             messages += take_in(project, answers, file)
+        elif path.parent != project.folder:  # a request that nobody has filled in yet is no surprise
+            messages.append(f"{name} holds no answers.")
     return messages
 
 
@@ -63,10 +65,7 @@ def take_in(project: Project, answers: Iterable[Answer], file: Event | None = No
 def _answer_files(folder: Path) -> list[Path]:
     """List the requests, which may have been filled in where they are, and all that is under ``answers``."""
     files = [path for suffix in (".csv", ".xlsx", ".jsonl") for path in folder.glob(f"round-*{suffix}")]
-    pending = [folder / "answers"] if (folder / "answers").is_dir() else []
-    while pending:
-        for entry in visible_entries(pending.pop()):
-            (pending if entry.is_dir() else files).append(entry)
+    files += files_under(folder / "answers") if (folder / "answers").is_dir() else []
     return sorted(files, key=lambda path: (path.stat().st_mtime_ns, path))
 
 

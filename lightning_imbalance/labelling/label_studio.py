@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 from lightning_imbalance.data.files import json_records
 from lightning_imbalance.data.image_files import upright_rgb
+from lightning_imbalance.data.tables import cell_text
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.labelling.answers import SKIP, Answer
 from lightning_imbalance.labelling.items import Item, Task
@@ -52,7 +53,7 @@ def _answer(where: str, key: str, annotation: dict[str, Any], task: Task) -> Ans
         ]
     person, moment = annotation.get("completed_by"), annotation.get("updated_at") or annotation.get("created_at")
     person = person.get("id") if isinstance(person, dict) else person
-    by = None if person is None else f"Label Studio user {person}"
+    by = None if person is None else f"Label Studio user {cell_text(person)}"
     at = None if moment is None else timestamp(datetime.fromisoformat(moment))
     return Answer(where, key, SKIP if annotation.get("was_cancelled") else value, by, at)
 

@@ -169,3 +169,10 @@ def test_hard_examples():
         ["y", "flips", "b → a"],
         ["w", "always wrong", "b → b → b"],
     ]
+
+
+def test_a_flag_reaches_each_methods_callback(command, tasks):
+    command(f"compare --trainer.callbacks.budget 0.1 --config image {tasks['image']} --methods random ddsud --seeds 1")
+    assert [len(pd.read_csv(path)) for path in Path("study/runs").glob("*/*/rounds.csv")] == [2, 2]
+    with pytest.raises(SystemExit, match="budget"):
+        command(f"compare --config image {tasks['image']} --trainer.callbacks.budget=0.1 --methods uniform")

@@ -95,3 +95,9 @@ def test_a_broken_download_is_not_kept_and_a_whole_one_is(server):
     assert len(read()) == len(rows)
     with pytest.raises(ImbalanceError, match="404"):
         TextDataModule(f"{server.url}/train.csv").read_rows()
+
+
+def test_a_tokenizer_that_does_not_exist():
+    data = TextDataModule(tiny.write_table("a.csv", tiny.tickets()), tokenizer="./nowhere")
+    with pytest.raises(ImbalanceError, match="Could not load the tokenizer"):
+        data.dataset("train")

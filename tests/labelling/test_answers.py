@@ -52,6 +52,12 @@ def sheet(name, rows, saved_at=None):
 PENDING, SKIPPED, DISPUTED = ("pending", None), ("skipped", None), ("disputed", None)
 
 
+def test_an_export_that_came_out_empty_is_mentioned():
+    asked("text")
+    Path("labels/answers/export.jsonl").touch()
+    assert take_in() == ([PENDING] * 4, "answers/export.jsonl holds no answers.")
+
+
 def test_sentences_keep_their_place_and_duplicates_are_asked_once():
     posts = {"a": "Thanks!  Dr. Lee came at 3.5 p.m. today.\n他走了。好！", "b": " THANKS! "}
     items = list(items_of("tagging", posts.items()).values())

@@ -34,6 +34,12 @@ def test_predict_gives_what_test_measured(command, tasks, task, said):
     assert list(predicted[tested["id"]]) == list(tested["prediction"])
 
 
+def test_a_comparison_says_what_was_tuned_and_for_what(command, tasks):
+    printed = command(f"compare --config image {tasks['image']} --methods rebalance rebalance+logit-adjust --seeds 1")
+    assert "cross-fitted" in printed and "use the recipe rebalance-balanced" in printed
+    assert pd.read_csv("study/results.csv")["test/macro_f1"].nunique() == 1
+
+
 def test_the_validation_score_is_cross_fitted():
     model, data, trainer = digits(li.Rebalance())
     batches = list(data.val_dataloader())

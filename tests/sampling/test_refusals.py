@@ -142,3 +142,12 @@ def test_logits_that_cannot_be_told(method):
     refused("no submodule returned them", METHODS[method](), FunctionalHead())
     refused("'head'.*not a submodule", METHODS[method](logits="head"))
     refused(r"shaped \(8, 2\).*3 classes", METHODS[method](logits=lambda module, batch, outputs: batch[0][:, :2]))
+
+
+def test_a_fault_in_the_users_own_loader_method_keeps_its_cause():
+    class Faulty(Toy):
+        def train_dataloader(self):
+            raise TypeError("my own slip")
+
+    with pytest.raises(RuntimeError, match="my own slip"):
+        tiny.trainer(li.WeightedSampling(), max_epochs=1, limit_val_batches=0).fit(Faulty())

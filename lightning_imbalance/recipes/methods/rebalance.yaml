@@ -5,3 +5,5 @@ trainer:
     - class_path: lightning_imbalance.Rebalance
       init_args:
         objective: macro_f1
+        power: 0.5
+        class_mean_head: true

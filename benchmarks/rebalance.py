@@ -1,0 +1,47 @@
+"""The time that Rebalance takes: in each epoch, at each validation, and once for its head."""
+
+import copy
+
+import numpy as np
+import torch
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.metrics import f1_score
+
+from benchmarks import workloads
+from benchmarks.overhead import TinyMLP, tiny_loader
+from benchmarks.timing import compare, timed
+from lightning_imbalance import Rebalance
+from lightning_imbalance.functional.class_means import class_mean_head
+from lightning_imbalance.functional.offsets import tune_offset
+from lightning_imbalance.functional.priors import log_prior
+
+
+def epochs(name, module, loader, turns, **settings):
+    ours = workloads.epoch_timer(copy.deepcopy(module), loader, Rebalance(), **settings)
+    theirs = workloads.epoch_timer(module, loader, **settings)
+    return compare(f"A later epoch with Rebalance, {name}", "plain shuffling", ours, theirs, turns, show="added")
+
+
+def tuning(size, classes):
+    logits, labels = torch.randn(size, classes), workloads.long_tailed_labels(size, classes)
+    prior = log_prior(torch.bincount(labels, minlength=classes))
+
+    def grid_search():
+        return [f1_score(labels, (logits - tau * prior).argmax(1), average="macro") for tau in np.linspace(-1, 3, 41)]
+
+    ours = timed(lambda: tune_offset(logits, labels, torch.zeros(classes), prior, "macro_f1"))
+    what = f"Tuning and cross-fitting tau, {size:,} examples, {classes:,} classes"
+    return compare(what, "one grid search with scikit-learn", ours, timed(grid_search), 3)
+
+
+def head(width, classes):
+    features, labels = torch.randn(4096, width), torch.arange(4096) % classes
+    theirs = timed(lambda: LinearDiscriminantAnalysis("lsqr", shrinkage=0.3).fit(features.numpy(), labels.numpy()))
+    ours = timed(lambda: class_mean_head(features, labels, classes))
+    return compare(f"Fitting the head, {width} features, {classes} classes", "scikit-learn's LDA", ours, theirs, 3)
+
+
+def run(options):
+    yield epochs("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
+    yield epochs("ResNet-18", *workloads.image_task(2), 5)
+    yield from (tuning(2_000, 10), tuning(20_000, 1000), head(384, 10), head(768, 150))

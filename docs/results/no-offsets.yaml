@@ -1,0 +1,3 @@
+# Rebalance without the tuned decision.
+method_options:
+  objective: null

@@ -1,0 +1,3 @@
+# Rebalance with plain shuffling.
+method_options:
+  power: 0
