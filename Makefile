@@ -13,7 +13,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 demo: $(VENV)/.core
-	$(BIN)/lightning-imbalance compare --config digits --methods uniform oversample sabi logit-adjust --out study
+	$(BIN)/lightning-imbalance compare --config digits --methods uniform oversample sabi rebalance-balanced --out study
 
 api: $(VENV)/.dev
 	$(BIN)/python docs/make_api.py

@@ -49,7 +49,8 @@ class ClassMeanHead(Part):
         if self.is_done or not (isinstance(module, TunesItsDecision) or run.has_looked_for_logits):
             return
         self.is_done = True
-        name = "head" if isinstance(module, TunesItsDecision) else run.origin and run.origin.head
+        found = None if run.origin is None else run.origin.head
+        name = "head" if isinstance(module, TunesItsDecision) else found
         head = None if name is None else module.get_submodule(name)
         if type(head) is not nn.Linear or head.bias is None or not head.weight.requires_grad:
             rank_zero_info("Rebalance: the head stays as it is, because it is not a trainable nn.Linear with a bias.")

@@ -60,8 +60,10 @@ class TunedDecision(Part):
 
     @override
     def on_batch_end(self, run: Coordinator) -> None:
+        if self.is_planned:
+            return
         is_ours = isinstance(run.trainer.lightning_module, TunesItsDecision)
-        if self.is_planned or not (is_ours or run.has_looked_for_logits):
+        if not (is_ours or run.has_looked_for_logits):
             return
         self.is_planned = True
         how = "tuned at each validation" if run.trainer.enable_validation else "untuned, as there is no validation"
