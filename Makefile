@@ -12,8 +12,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The model is so small that a second thread only slows it.
 demo: $(VENV)/.core
-	$(BIN)/lightning-imbalance compare --config digits --methods uniform oversample sabi rebalance-balanced --out study
+	OMP_NUM_THREADS=1 $(BIN)/lightning-imbalance compare --config digits --methods uniform oversample sabi rebalance-balanced --out study
 
 api: $(VENV)/.dev
 	$(BIN)/python docs/make_api.py

@@ -44,4 +44,5 @@ def head(width, classes):
 def run(options):
     yield epochs("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
     yield epochs("ResNet-18", *workloads.image_task(2), 5)
-    yield from (tuning(2_000, 10), tuning(20_000, 1000), head(384, 10), head(768, 150))
+    yield from map(tuning, (2_000, 20_000), (10, 100))
+    yield from map(head, (384, 768), (10, 150))
