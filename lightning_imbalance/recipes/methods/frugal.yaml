@@ -1,4 +1,4 @@
-# Active learning, our recommendation for tagging: ask for the spans with the most doubt for each word.
+# Active learning, experimental: ask for the spans with the most doubt for each word.
 only_for: [SequenceTagger]
 trainer:
   callbacks+:
