@@ -24,10 +24,14 @@ class TinyMLP(pl.LightningModule):
         return torch.optim.Adam(self.parameters())
 
 
-def added_by_sabi(name, module, loader, turns, **settings):
-    ours = workloads.epoch_timer(copy.deepcopy(module), loader, SABI(warmup_epochs=1, window=10), **settings)
+def added_by(callback, what, module, loader, turns, **settings):
+    ours = workloads.epoch_timer(copy.deepcopy(module), loader, callback, **settings)
     theirs = workloads.epoch_timer(module, loader, **settings)
-    return compare(f"An epoch with SABI, {name}", "plain shuffling", ours, theirs, turns, show="added")
+    return compare(what, "plain shuffling", ours, theirs, turns, show="added")
+
+
+def added_by_sabi(name, *args, **settings):
+    return added_by(SABI(warmup_epochs=1, window=10), f"An epoch with SABI, {name}", *args, **settings)
 
 
 def tiny_loader():

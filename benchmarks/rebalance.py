@@ -1,14 +1,12 @@
 """The time that Rebalance takes: in each epoch, at each validation, and once for its head."""
 
-import copy
-
 import numpy as np
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import f1_score
 
 from benchmarks import workloads
-from benchmarks.overhead import TinyMLP, tiny_loader
+from benchmarks.overhead import TinyMLP, added_by, tiny_loader
 from benchmarks.timing import compare, timed
 from lightning_imbalance import Rebalance
 from lightning_imbalance.functional.class_means import class_mean_head
@@ -16,10 +14,8 @@ from lightning_imbalance.functional.offsets import tune_offset
 from lightning_imbalance.functional.priors import log_prior
 
 
-def epochs(name, module, loader, turns, **settings):
-    ours = workloads.epoch_timer(copy.deepcopy(module), loader, Rebalance(), **settings)
-    theirs = workloads.epoch_timer(module, loader, **settings)
-    return compare(f"A later epoch with Rebalance, {name}", "plain shuffling", ours, theirs, turns, show="added")
+def epochs(name, *args, **settings):
+    return added_by(Rebalance(), f"A later epoch with Rebalance, {name}", *args, **settings)
 
 
 def tuning(size, classes):

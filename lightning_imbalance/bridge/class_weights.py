@@ -1,6 +1,21 @@
-"""Finds class weights in a stranger's loss."""
+"""How a module's training weights the classes: through its loss, and through the draws."""
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_imbalance.bridge.plan import Plan
+from lightning_imbalance.protocols import TunesItsDecision
+
+
+def learnt_prior(module: nn.Module, plan: Plan, num_classes: int) -> Tensor:
+    """Give the class shares, up to a factor, that this epoch's draws and the loss teach the module."""
+    if isinstance(module, TunesItsDecision):
+        return module.learnt_prior().cpu()
+    if weighted_loss(module) is not None:
+        return torch.ones(num_classes)
+    drawn = plan.expected_draws().float()
+    return F.pad(drawn, (0, num_classes - len(drawn)))
 
 
 def weighted_loss(root: nn.Module) -> str | None:

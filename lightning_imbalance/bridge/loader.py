@@ -159,8 +159,7 @@ class PlannedLoader:
 
     def _with_planned_tags(self, batch: dict[str, Tensor], index: int) -> dict[str, Tensor]:
         """Hide the tags of words that nobody has been asked about."""
-        plan = self._plan
-        drawn = plan.examples.select(plan.order[plan.sharding.batch(index)])
+        drawn = self._plan.batch(index)
         assert drawn.lengths is not None
         words = length_mask(drawn.lengths, batch["labels"].shape[1])
         return {**batch, "labels": batch["labels"].masked_scatter(words, drawn.labels)}

@@ -93,6 +93,10 @@ class Plan:
         """Set what the next draw depends on."""
         self.epoch, self.probabilities, self._order = epoch, probabilities, None
 
+    def batch(self, index: int) -> TrainingSet:
+        """Give the examples of this rank's batch in this epoch."""
+        return self.examples.select(self.order[self.sharding.batch(index)])
+
     def expected_draws(self) -> Tensor:
         """Count the draws that each class can expect in this epoch."""
         counts = self.examples.class_counts

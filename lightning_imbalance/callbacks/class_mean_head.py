@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from typing_extensions import override
 
+from lightning_imbalance.bridge.class_weights import learnt_prior
 from lightning_imbalance.bridge.scoring import score_examples
 from lightning_imbalance.bridge.seeding import derive_seed, seeded_generator
 from lightning_imbalance.callbacks.coordinator import Coordinator
@@ -66,7 +67,7 @@ def _start(head: nn.Linear, run: Coordinator) -> str:
         if isinstance(run.trainer.lightning_module, TunesItsDecision):
             raise
         return f"stays as it is, because training rows could not be scored: {error!r}"
-    shares = run.learnt_prior(logits.shape[1])
+    shares = learnt_prior(run.trainer.lightning_module, run.plan, logits.shape[1])
     prior = log_prior(shares.where(shares > 0, shares[shares > 0].min() / 2))
     fitted = _better_head(features, logits, labels) if features.isfinite().all() else None
     if (fitted := run.trainer.strategy.broadcast(fitted)) is None:

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from lightning_imbalance.bridge import fit_loop
-from lightning_imbalance.bridge.class_weights import weighted_loss
 from lightning_imbalance.bridge.labels import content_digest, labels_digest, read_training_set
 from lightning_imbalance.bridge.logits import LogitsReader, Origin
 from lightning_imbalance.bridge.plan import Plan
@@ -27,7 +25,7 @@ from lightning_imbalance.callbacks.base import PortableCallback, unversioned, ve
 from lightning_imbalance.callbacks.progress import Progress
 from lightning_imbalance.callbacks.roles import method_names, parts_by_role
 from lightning_imbalance.errors import ConfigurationError
-from lightning_imbalance.protocols import ScoresBatches, TakesClassCounts, TunesItsDecision
+from lightning_imbalance.protocols import ScoresBatches, TakesClassCounts
 
 if TYPE_CHECKING:
     from lightning_imbalance.callbacks.part import Part
@@ -133,19 +131,6 @@ class Coordinator(PortableCallback):
     def has_looked_for_logits(self) -> bool:
         """Whether :attr:`origin` is final, which takes a training step."""
         return self._watcher is not None and self._watcher.reader.has_searched
-
-    @property
-    def weighted_loss(self) -> str | None:
-        """The name of the module's loss, if it has class weights."""
-        return weighted_loss(self.trainer.lightning_module)
-
-    def learnt_prior(self, num_classes: int) -> Tensor:
-        """Give the class shares, up to a factor, that this epoch's draws and the loss teach the module."""
-        if isinstance(self._module, TunesItsDecision):
-            return self._module.learnt_prior().cpu()
-        drawn = self.plan.expected_draws().float()
-        drawn = torch.nn.functional.pad(drawn, (0, num_classes - len(drawn)))
-        return drawn if self.weighted_loss is None else torch.ones_like(drawn)
 
     def begin_round(self, examples: TrainingSet) -> None:
         """Train on other examples from now on, with the sampling parts starting afresh."""

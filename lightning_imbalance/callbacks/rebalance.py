@@ -7,6 +7,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_imbalance.bridge.class_weights import weighted_loss
 from lightning_imbalance.bridge.labels import Labels
 from lightning_imbalance.callbacks.class_mean_head import ClassMeanHead
 from lightning_imbalance.callbacks.coordinator import Coordinator
@@ -102,13 +103,11 @@ class _TemperedSampling(WeightedSampling):
 
     @override
     def on_start(self, run: Coordinator) -> None:
-        if run.weighted_loss is None:
+        if (loss := weighted_loss(run.trainer.lightning_module)) is None:
             rank_zero_info(f"Rebalance: examples are drawn in proportion to their class's size ** -{self.power}.")
         else:
-            rank_zero_info(
-                f"Rebalance: sampling stays plain, because the loss {run.weighted_loss!r} has class weights."
-            )
+            rank_zero_info(f"Rebalance: sampling stays plain, because the loss {loss!r} has class weights.")
 
     @override
     def probabilities(self, run: Coordinator) -> Tensor | None:
-        return super().probabilities(run) if run.weighted_loss is None else None
+        return super().probabilities(run) if weighted_loss(run.trainer.lightning_module) is None else None

@@ -3,6 +3,7 @@
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_imbalance.bridge.class_weights import weighted_loss
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.part import Part
 from lightning_imbalance.errors import ConfigurationError
@@ -29,9 +30,11 @@ class Sampler(Part):
 
     @override
     def on_start(self, run: Coordinator) -> None:
-        if self.rebalances and not self.allow_weighted_loss and run.weighted_loss is not None:
+        if not self.rebalances or self.allow_weighted_loss:
+            return
+        if (loss := weighted_loss(run.trainer.lightning_module)) is not None:
             raise ConfigurationError(
-                f"The loss {run.weighted_loss!r} has class weights, and sampling would favour rare classes a second "
+                f"The loss {loss!r} has class weights, and sampling would favour rare classes a second "
                 "time, which can ruin accuracy. Remove the weights, or pass `allow_weighted_loss=True` to have both."
             )
 

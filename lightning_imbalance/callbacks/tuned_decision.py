@@ -9,13 +9,20 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_imbalance.bridge.class_weights import learnt_prior
 from lightning_imbalance.bridge.fields import Path, usual_label_path
 from lightning_imbalance.bridge.heads import ValidationLogits, offsets_added
 from lightning_imbalance.bridge.sightings import find_label_field
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.part import Part
 from lightning_imbalance.errors import DataError, check_choice
-from lightning_imbalance.functional.offsets import EXPECTED_TAU, Objective, objective_scores, tune_offset
+from lightning_imbalance.functional.offsets import (
+    EXPECTED_TAU,
+    Objective,
+    expected_offset,
+    objective_scores,
+    tune_offset,
+)
 from lightning_imbalance.functional.priors import log_prior
 from lightning_imbalance.protocols import TunesItsDecision
 
@@ -76,8 +83,7 @@ class TunedDecision(Part):
             )
         else:
             self.head = run.origin.head
-            correction, prior = _priors(run)
-            self._keep(correction - EXPECTED_TAU[self.objective] * prior, run)
+            self._keep(expected_offset(*_priors(run), self.objective), run)
             rank_zero_info(
                 f"{what} `validate`, `test` and `predict` add them to the output of {self.head!r}. "
                 "Outside a Trainer with this callback, add its `offsets` yourself."
@@ -124,12 +130,11 @@ def _priors(run: Coordinator) -> tuple[Tensor, Tensor]:
     assert run.origin is not None
     width = max(run.origin.width, 2)
     natural = log_prior(torch.bincount(run.plan.examples.labels, minlength=width))
-    return natural - log_prior(run.learnt_prior(width)), natural
+    return natural - log_prior(learnt_prior(run.trainer.lightning_module, run.plan, width)), natural
 
 
 def _label_field(run: Coordinator, batch: Any) -> Path:
-    plan = run.plan
-    drawn = plan.examples.select(plan.order[plan.sharding.batch(run.progress.batches)])
+    drawn = run.plan.batch(run.progress.batches)
     try:
         return find_label_field(batch, drawn, optional=True) or usual_label_path(batch)
     except DataError:  # the collate function sorts or mixes the rows, which does no harm here

@@ -122,8 +122,8 @@ class FitCLI(RecipeCLI):
                 "after_warmup": after_warmup,
                 "precision": self.trainer.precision,
             }
-            facts = {**tested, **run_facts, **facts, "notes": self._tuning_notes(run)}
-            self.folder.finish(checkpoint, self.model, self.datamodule, facts)
+            facts = {**tested, **run_facts, **facts}
+            self.folder.finish(checkpoint, self.model, self.datamodule, facts, self._tuning_notes(run))
 
     def _tuning_notes(self, run: Coordinator | None) -> list[str]:
         if run is None or (decision := run.find(TunedDecision)) is None or self.model.hparams.get("target"):

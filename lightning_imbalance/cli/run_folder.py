@@ -59,7 +59,9 @@ class RunFolder(SavedRun):
             table = hard_examples(rows, history.predictions, run.plan.examples.labels, data.served_class_names)
             write_csv(table, self.path / "hard_examples.csv")
 
-    def finish(self, checkpoint: dict[str, Any], model: Any, data: Any, facts: dict[str, Any]) -> None:
+    def finish(
+        self, checkpoint: dict[str, Any], model: Any, data: Any, facts: dict[str, Any], notes: list[str]
+    ) -> None:
         """Write the results of the tested checkpoint, ``metrics.json`` last, and say what the reader must know."""
         validated = checkpoint.get(CHECKPOINT_KEY, {}).get("val", {})
         results = {
@@ -68,7 +70,7 @@ class RunFolder(SavedRun):
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             **facts,
             **{f"val/{name}": value for name, value in validated.items()},
-            "notes": [*getattr(data, "notes", []), *facts["notes"]],
+            "notes": [*getattr(data, "notes", []), *notes],
         }
         if isinstance(model, TaskModule):
             results["notes"] += model.notes(validated)

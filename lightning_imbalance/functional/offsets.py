@@ -13,6 +13,11 @@ _STEPS = torch.linspace(-2, 2, 41)
 _FOLDS = 5
 
 
+def expected_offset(correction: Tensor, log_prior: Tensor, objective: Objective) -> Tensor:
+    """Give the offset for the tau that theory expects, which serves until there is validation data."""
+    return correction - EXPECTED_TAU[objective] * log_prior
+
+
 def tune_offset(
     logits: Tensor, labels: Tensor, correction: Tensor, log_prior: Tensor, objective: Objective
 ) -> tuple[Tensor, Tensor]:

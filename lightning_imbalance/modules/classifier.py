@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_imbalance.bridge.loader import PlannedLoader, class_counts_of
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, DataError, check_choice
-from lightning_imbalance.functional.offsets import EXPECTED_TAU, Objective
+from lightning_imbalance.functional.offsets import Objective, expected_offset
 from lightning_imbalance.functional.priors import log_prior
 from lightning_imbalance.metrics import ClassificationScores, Scores
 from lightning_imbalance.metrics.decisions import probability_scores
@@ -223,4 +223,4 @@ class Classifier(TaskModule):
         if self._objective is None:
             self.adjust_logits()
         elif not self.rule.offset.any():  # until a validation tunes it
-            self.rule.offset.copy_(self.rule.correction - EXPECTED_TAU[self._objective] * log_prior(self.class_counts))
+            self.rule.offset.copy_(expected_offset(self.rule.correction, log_prior(self.class_counts), self._objective))
