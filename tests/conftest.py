@@ -67,7 +67,8 @@ def command(capsys):
 @pytest.fixture
 def tasks(encoder):
     """The flags that put each kind of task on tiny data and a tiny model."""
-    quick = "--trainer.max_epochs 2 --trainer.accelerator cpu --trainer.precision 32 --data.batch_size 8"
+    quick = f"--trainer.max_epochs 2 --trainer.accelerator {tiny.ACCELERATOR} --trainer.precision 32"
+    quick += " --data.batch_size 8"
     text = f"--model.encoder {encoder} --model.layers 1 --model.learning_rate 5e-3 {quick}"
     return {
         "text": f"--data.path {tiny.write_table('text.csv', tiny.tickets())} {text}",

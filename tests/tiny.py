@@ -13,20 +13,22 @@ import torch
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
+ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
 TOPICS = {"billing": ["invoice", "refund", "price"], "login": ["password", "locked"], "outage": ["down", "offline"]}
 FILLER = ["the", "my", "is", "please", "help", "today", "again", "very", "we", "saw", "in"]
 NAMES = {"PER": [["ann"], ["bob", "lee"], ["annes"]], "LOC": [["paris"], ["new", "york"]], "ORG": [["acme"]]}
 
 
 def trainer(*callbacks, package=pl, **settings):
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "accelerator": "cpu"}
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    quiet |= {"accelerator": "cpu" if "devices" in settings else ACCELERATOR, "devices": 1}
     saves = any(isinstance(callback, package.callbacks.ModelCheckpoint) for callback in callbacks)
     return package.Trainer(callbacks=list(callbacks), **{"enable_checkpointing": saves, **quiet, **settings})
 
 
 def run_python(*args, **options):
     """Start a fresh interpreter that can import the tests."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     return subprocess.Popen(
         [sys.executable, *map(str, args)],
         env=environment,

@@ -27,7 +27,7 @@ def marginals(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor
     """Give each position's tag probabilities, and zeros past the end. No gradient flows through them."""
     emissions, transitions = emissions.detach(), transitions.detach()
     if _can_scale(emissions, transitions):
-        return _forward_backward(emissions, transitions, lengths)[1].to(emissions.dtype)
+        return forward_backward(emissions, transitions, lengths)[1].to(emissions.dtype)
     with torch.inference_mode(False), torch.enable_grad():  # they are the gradient of the log partition
         scores = emissions.clone().requires_grad_()
         return torch.autograd.grad(_log_space_partition(scores, transitions.clone(), lengths.clone()).sum(), scores)[0]
@@ -68,7 +68,7 @@ def _can_scale(emissions: Tensor, transitions: Tensor) -> bool:
     return bool(emitted.max - emitted.min + moved.max - moved.min <= _SAFE_SPREAD)
 
 
-def _forward_backward(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward_backward(emissions: Tensor, transitions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Run both recursions in probability space, as one matrix product a step.
 
     Returns:
@@ -108,7 +108,7 @@ class _ScaledPartition(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, emissions: Tensor, transitions: Tensor, lengths: Tensor) -> Tensor:
-        partition, *factors = _forward_backward(emissions, transitions, lengths)
+        partition, *factors = forward_backward(emissions, transitions, lengths)
         ctx.save_for_backward(transitions, *factors)
         return partition
 

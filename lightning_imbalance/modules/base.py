@@ -133,6 +133,11 @@ class TaskModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._report("test")
 
+    @property
+    def may_tune(self) -> bool:
+        """Whether the evaluation under way is a fit's validation, the only one that may set a decision."""
+        return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
+
     def full_precision(self) -> torch.autocast:
         """Switch mixed precision off. Scores and thresholds then hold wherever the model is served."""
         return torch.autocast(self.device.type, enabled=False)
@@ -198,9 +203,9 @@ def in_input_order(batches: list[dict[str, Tensor]], key: str) -> dict[str, Tens
     joined = {}
     for name in batches[0]:
         parts = [batch[name] for batch in batches]
-        if parts[0].ndim == 2:
-            width = max(part.shape[1] for part in parts)
-            parts = [nn.functional.pad(part, (0, width - part.shape[1]), value=UNLABELLED) for part in parts]
+        if parts[0].ndim >= 2:
+            width, inner = max(part.shape[1] for part in parts), (0, 0) * (parts[0].ndim - 2)
+            parts = [nn.functional.pad(part, (*inner, 0, width - part.shape[1]), value=UNLABELLED) for part in parts]
         joined[name] = torch.cat(parts).cpu()
     order = joined[key].argsort()
     return {name: values[order] for name, values in joined.items()}

@@ -160,7 +160,7 @@ class Classifier(TaskModule):
         if point is not None:
             point.check_split(stage, {self.class_names[label] for label in labels.unique()})
         cross_fitted = None
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if self.may_tune:
             self._follow_the_prior()
             self.rule.calibrate(logits, labels)
             if point is not None:

@@ -8,13 +8,14 @@ from torch.nn import functional as F
 from typing_extensions import override
 
 from lightning_imbalance.data.words import WordRule
-from lightning_imbalance.errors import check_choice
+from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.functional.tags import span_types
 from lightning_imbalance.metrics import Scores, SpanScores
 from lightning_imbalance.modules.text import ReadsText
 from lightning_imbalance.nn.crf import CRF
 from lightning_imbalance.nn.heads import IndependentTags
 from lightning_imbalance.nn.text_encoder import TextEncoder
+from lightning_imbalance.nn.tuned_crf import TunedCRF
 from lightning_imbalance.protocols import BatchScores
 
 
@@ -26,7 +27,7 @@ class SequenceTagger(ReadsText):
         encoder: A model on the Hugging Face Hub, or a folder.
         layers: Keep only the encoder's first layers.
         max_length: A sentence of more tokens is read in overlapping windows.
-        head: A ``crf`` over the tags, or a ``softmax`` for each word alone.
+        head: A ``crf`` over the tags; a ``tuned-crf``, which decodes for span F1; or a ``softmax`` for each word alone.
         constrained: Let the CRF give only well-formed tag sequences.
         word_rule: How ``predict`` splits raw text. By default it is taken from the training data: ``characters`` if
             that has one in each word, and otherwise ``words``. Chinese is split into characters either way.
@@ -40,7 +41,7 @@ class SequenceTagger(ReadsText):
         encoder: str = "sentence-transformers/all-MiniLM-L6-v2",
         layers: int | None = None,
         max_length: int = 256,
-        head: Literal["crf", "softmax"] = "crf",
+        head: Literal["crf", "tuned-crf", "softmax"] = "crf",
         constrained: bool = True,
         word_rule: WordRule | None = None,
         packing: bool = True,
@@ -48,14 +49,18 @@ class SequenceTagger(ReadsText):
         **kwargs: Any,
     ) -> None:
         super().__init__(class_names, **kwargs)
-        check_choice("head", head, ("crf", "softmax"))
+        check_choice("head", head, ("crf", "tuned-crf", "softmax"))
+        if head == "tuned-crf" and not constrained:
+            raise ConfigurationError("A tuned CRF gives well-formed spans, so it has to be `constrained`.")
         check_choice("word_rule", word_rule, (None, "words", "characters"))
         span_types(self.class_names)  # refuses names that are not tags
         self.encoder = TextEncoder(encoder, layers, max_length, packing, encoder_files)
         self.head = nn.Linear(self.encoder.width, len(class_names))
-        self.decoder = (
-            CRF(len(class_names), class_names if constrained else None) if head == "crf" else IndependentTags()
-        )
+        self.decoder: CRF | IndependentTags = IndependentTags()
+        if head == "tuned-crf":
+            self.decoder = TunedCRF(class_names)
+        elif head == "crf":
+            self.decoder = CRF(len(class_names), class_names if constrained else None)
 
     @property
     def word_rule(self) -> WordRule:
@@ -89,14 +94,16 @@ class SequenceTagger(ReadsText):
     @override
     def evaluate_batch(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         emissions, labels, mask = self(batch), batch["labels"], batch["mask"]
-        return {
-            "tags": self.decoder.decode(emissions, mask),
-            "labels": labels,
-            "loss": self.decoder.nll(emissions, labels, mask),
-        }
+        outputs = {"labels": labels, "loss": self.decoder.nll(emissions, labels, mask)}
+        if isinstance(self.decoder, TunedCRF) and self.may_tune:
+            candidates, probabilities = self.decoder.candidates(emissions, mask)
+            return {**outputs, "candidates": candidates, "probabilities": probabilities}
+        return {**outputs, "tags": self.decoder.decode(emissions, mask)}
 
     @override
     def score_outputs(self, outputs: dict[str, Tensor], stage: str) -> Scores:
+        if isinstance(self.decoder, TunedCRF) and self.may_tune:
+            outputs["tags"] = self.decoder.tune(outputs["candidates"], outputs["probabilities"], outputs["labels"])
         metric = SpanScores(self.class_names, sync_on_compute=False)
         for tags, labels in zip(outputs["tags"].split(1024), outputs["labels"].split(1024), strict=True):
             metric.update(tags, labels)

@@ -5,6 +5,7 @@ from lightning_imbalance.nn.crf import CRF
 from lightning_imbalance.nn.decision import DecisionRule, WithDecisionRule
 from lightning_imbalance.nn.heads import CosineHead
 from lightning_imbalance.nn.losses import BalancedSoftmaxLoss, ClassBalancedLoss, FocalLoss, LDAMLoss, PriorAwareLoss
+from lightning_imbalance.nn.tuned_crf import TunedCRF
 
 __all__ = [
     "CBAM",
@@ -17,5 +18,6 @@ __all__ = [
     "FrequencyAwareAttention",
     "LDAMLoss",
     "PriorAwareLoss",
+    "TunedCRF",
     "WithDecisionRule",
 ]

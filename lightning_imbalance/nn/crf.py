@@ -85,18 +85,21 @@ class CRF(nn.Module):
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
         """Give the best path as ``(batch, length)`` tags, with -100 where the mask is false."""
         scores, moves, lengths, order = self._prepare(emissions, mask)
-        path = crf.viterbi(scores, moves, lengths)
-        path = path if order is None else torch.empty_like(path).scatter_(1, order, path)
+        path = self._in_place(crf.viterbi(scores, moves, lengths), order)
         return path if mask is None else path.where(mask.bool(), UNLABELLED)
 
     def marginals(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
         """Give ``(batch, length, tags)`` probabilities, zero where the mask is false. They carry no gradient."""
         scores, moves, lengths, order = self._prepare(emissions, mask)
-        result = crf.marginals(scores, moves, lengths)
+        return self._in_place(crf.marginals(scores, moves, lengths), order)
+
+    @staticmethod
+    def _in_place(values: Tensor, order: Tensor | None) -> Tensor:
+        """Put the values for each word back where it stood before the mask's gaps were closed."""
         return (
-            result
+            values
             if order is None
-            else torch.empty_like(result).scatter_(1, order[..., None].expand_as(result), result)
+            else values[torch.arange(len(order), device=order.device)[:, None], order.argsort(1)]
         )
 
     def _prepare(self, emissions: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

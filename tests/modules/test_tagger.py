@@ -41,7 +41,7 @@ def test_emissions_are_the_encoders_whatever_the_batch(encoder):
     torch.testing.assert_close(scores.embedding[1], hidden[0], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("head", ["crf", "softmax"])
+@pytest.mark.parametrize("head", ["crf", "tuned-crf", "softmax"])
 def test_it_learns_and_scores_like_seqeval(encoder, data, head):
     model = li.SequenceTagger(
         data.class_names, encoder, layers=1, head=head, learning_rate=5e-3, head_learning_rate=2e-2
@@ -84,3 +84,15 @@ def test_sampling_callbacks_keep_a_history_for_each_word(encoder, data, method, 
         newest = run.roles["history"].predictions[-1].split(run.plan.examples.lengths.tolist())
         assert all(EMPTY not in words for words in newest)
         assert source == "refresh" or {example: words.tolist() for example, words in enumerate(newest)} == latest
+
+
+def test_only_a_fits_validation_tunes_the_crf_and_a_checkpoint_keeps_its_setting(encoder, data):
+    model = li.SequenceTagger(data.class_names, encoder, layers=1, head="tuned-crf", head_learning_rate=2e-2)
+    trainer, untuned = tiny.trainer(max_epochs=1), float(model.decoder.threshold)
+    trainer.fit(model, data)
+    assert float(model.decoder.threshold) != untuned
+    model.decoder.threshold.fill_(0.77)
+    trainer.validate(model, data, verbose=False)
+    trainer.test(model, data, verbose=False)
+    trainer.save_checkpoint("a.ckpt", weights_only=True)
+    assert float(li.SequenceTagger.load_from_checkpoint("a.ckpt").decoder.threshold) == pytest.approx(0.77)
