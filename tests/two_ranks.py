@@ -50,9 +50,9 @@ def picks_with_fixed_weights(encoder, **settings):
     for strategy in ("ddsud", "easal", "frugal"):
         model, data = tasks(encoder)[1]
         model.hparams.update(learning_rate=0.0, head_learning_rate=0.0)
-        loop = li.ActiveLearningLoop(strategy, initial=0.1, step=0.2, budget=0.5, output_dir=strategy)
+        loop = li.ActiveLearningLoop(strategy, initial=0.1, step=0.2, budget=0.5, self_training=1, output_dir=strategy)
         tiny.trainer(loop, max_epochs=1, **settings).fit(model, data)
-        picks.append(loop.picks.tolist())
+        picks.append([loop.picks.tolist(), loop.guesses["examples"].tolist(), loop.guesses["tags"].tolist()])
     return picks
 
 

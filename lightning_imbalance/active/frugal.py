@@ -1,4 +1,4 @@
-"""An experimental strategy for tagging: the most doubt for each word that has to be labelled."""
+"""Our strategy for tagging: the most doubt for each word that has to be labelled."""
 
 import torch
 from torch import Tensor

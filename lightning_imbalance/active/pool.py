@@ -80,13 +80,15 @@ class Pool:
 
     def labelled(self) -> TrainingSet:
         """Give what training may use, in the order of the data set."""
-        picks = self.answered[self.answered[:, EXAMPLE].argsort()]
-        examples = self._available.select(picks[:, EXAMPLE])
-        if examples.lengths is None:
-            return examples
-        asked = concatenated_ranges(starts_of(examples.lengths) + picks[:, START], picks[:, END] - picks[:, START])
-        labels = torch.full_like(examples.labels, UNLABELLED).index_copy_(0, asked, examples.labels[asked])
-        return replace(examples, labels=labels)
+        return self.revealed().select(self.answered[:, EXAMPLE].sort().values)
+
+    def revealed(self) -> TrainingSet:
+        """Give all examples, with :data:`UNLABELLED` in place of every label that has not been given."""
+        available, (_, asked, starts, ends) = self._available, self.answered.T
+        if available.lengths is not None:
+            asked = concatenated_ranges(starts_of(available.lengths)[asked] + starts, ends - starts)
+        hidden = torch.full_like(available.labels, UNLABELLED)
+        return replace(available, labels=hidden.index_copy_(0, asked, available.labels[asked]))
 
     def tokens_spent(self) -> int:
         """Count the tokens that have been asked about."""

@@ -1,11 +1,12 @@
 """Ranks the pool with the current model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -20,6 +21,8 @@ from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.active import blend, diversity, unit_vectors
 from lightning_imbalance.nn.modes import evaluating
 from lightning_imbalance.protocols import BatchScores
+
+T = TypeVar("T")
 
 
 def shuffled_pool(pool: Pool, seed: int, number: int) -> Tensor:
@@ -49,46 +52,44 @@ class Query:
         strategy.begin_query(pool.labelled())
         beta = strategy.diversity_weight(self.number - 1)
         by_length = pool.tokens[candidates].argsort(descending=True, stable=True)
-        with evaluating(self.trainer.lightning_module):
-            labelled_mean = self._labelled_mean(pool) if beta else None
-            own = [_describe(scores, strategy, labelled_mean) for scores in self._scores(candidates[by_length])]
-        uncertainty, diversities, *bounds = self._from_all_ranks(own)[by_length.argsort()].unbind(1)
+        labelled_mean = self._labelled_mean(pool) if beta else None
+        described = self.each_batch(candidates[by_length], lambda _, scores: _describe(scores, strategy, labelled_mean))
+        uncertainty, diversities, *bounds = torch.cat(described)[by_length.argsort()].unbind(1)
         priority = blend(uncertainty, diversities, beta) if beta else uncertainty
         best = priority.argsort(descending=True, stable=True)
         return candidates[best], torch.stack(bounds, dim=1).long()[best] if bounds else None
 
     def predictions(self, examples: Tensor) -> list[Any]:
         """Give each example's predicted class, or its words' tags."""
-        with evaluating(self.trainer.lightning_module):
-            own = [scores.decisions().tolist() for scores in self._scores(examples)]
-        return [row for batch in self._in_order(own) for row in batch]
+        batches = self.each_batch(examples, lambda _, scores: scores.decisions().tolist())
+        return [row for batch in batches for row in batch]
 
-    def _labelled_mean(self, pool: Pool) -> Tensor:
-        labelled = pool.answered[:, EXAMPLE]
-        sums = []
-        for scores in self._scores(labelled[pool.tokens[labelled].argsort(descending=True, stable=True)]):
-            if scores.embedding is None:
-                raise ConfigurationError(
-                    "Diversity needs an embedding, but the module has no nn.Linear whose input could serve. "
-                    "Give it a method `score_batch(batch) -> BatchScores`."
-                )
-            sums.append(unit_vectors(scores.embedding).sum(0, keepdim=True))
-        return (self._from_all_ranks(sums).sum(0) / len(labelled)).to(self.trainer.strategy.root_device)
-
-    def _scores(self, examples: Tensor) -> Iterator[BatchScores]:
+    def each_batch(self, examples: Tensor, summarise: Callable[[Tensor, BatchScores], T]) -> list[T]:
+        """Score ``examples``, and give every rank what ``summarise`` makes of each batch of them, in order."""
         batches = examples.split(2 * self.plan.sharding.batch_size)
         own = range(self.trainer.global_rank, len(batches), self.trainer.world_size)
         seeds = [derive_seed(self.plan.seed, "pool", self.number, index) for index in own]
         chosen = [self.plan.available.select(batches[index]) for index in own]
-        return (scores for scores, _ in score_examples(self.trainer, self.loader, chosen, seeds, self.origin))
+        with evaluating(self.trainer.lightning_module):
+            scored = score_examples(self.trainer, self.loader, chosen, seeds, self.origin)
+            summaries = [summarise(batches[index], scores) for index, (scores, _) in zip(own, scored, strict=True)]
+        ranks = gather_objects(self.trainer, move_data_to_device(summaries, torch.device("cpu")))
+        return [ranks[index % len(ranks)][index // len(ranks)] for index in range(len(batches))]
 
-    def _from_all_ranks(self, own: list[Tensor]) -> Tensor:
-        return torch.cat(self._in_order([values.cpu() for values in own]))
+    def _labelled_mean(self, pool: Pool) -> Tensor:
+        labelled = pool.answered[:, EXAMPLE]
+        by_length = labelled[pool.tokens[labelled].argsort(descending=True, stable=True)]
+        sums = torch.stack(self.each_batch(by_length, _summed_directions))
+        return (sums.sum(0) / len(labelled)).to(self.trainer.strategy.root_device)
 
-    def _in_order(self, own: list[Any]) -> list[Any]:
-        """Put every rank's results for its batches back into the order of the batches."""
-        ranks = gather_objects(self.trainer, own)
-        return [ranks[index % len(ranks)][index // len(ranks)] for index in range(sum(map(len, ranks)))]
+
+def _summed_directions(_: Tensor, scores: BatchScores) -> Tensor:
+    if scores.embedding is None:
+        raise ConfigurationError(
+            "Diversity needs an embedding, but the module has no nn.Linear whose input could serve. "
+            "Give it a method `score_batch(batch) -> BatchScores`."
+        )
+    return unit_vectors(scores.embedding).sum(0)
 
 
 def _describe(scores: BatchScores, strategy: Strategy, labelled_mean: Tensor | None) -> Tensor:

@@ -18,18 +18,24 @@ from lightning_imbalance.bridge.training_set import TrainingSet
 from lightning_imbalance.errors import some_of
 from lightning_imbalance.metrics import ClassificationScores, SpanScores
 from lightning_imbalance.nn.modes import evaluating
+from lightning_imbalance.protocols import UNLABELLED
 from lightning_imbalance.reports.spreadsheet import write_csv
 
 
 def labelled_so_far(pool: Pool, examples: TrainingSet, names: list[str]) -> dict[str, float]:
     """Count what has been paid for, and the examples of each class or the spans of each type (DDSUD's Table 2)."""
-    spent: dict[str, float] = {"labelled_examples": len(examples)}
+    labelled = pool.labelled()
+    spent: dict[str, float] = {"labelled_examples": len(labelled)}
+    if examples.is_model_labelled:
+        spent["model_labelled_tokens"] = int(
+            (examples.labels != UNLABELLED).sum() - (labelled.labels != UNLABELLED).sum()
+        )
     if examples.tokens is not None:
         spent["labelled_tokens"] = pool.tokens_spent()
     if examples.lengths is not None:
-        counts = dict(zip(names[1:], examples.span_counts[1:].tolist(), strict=True))
+        counts = dict(zip(names[1:], labelled.span_counts[1:].tolist(), strict=True))
     else:
-        counts = dict.fromkeys(names, 0) | dict(zip(names, examples.class_counts.tolist(), strict=False))
+        counts = dict.fromkeys(names, 0) | dict(zip(names, labelled.class_counts.tolist(), strict=False))
     return spent | {f"labelled/{name}": count for name, count in counts.items()}
 
 
@@ -70,4 +76,5 @@ def announce(report: dict[str, float]) -> None:
     )
     missing = [name.partition("/")[2] for name, count in report.items() if name.startswith("labelled/") and not count]
     lacking = f" Nothing is labelled yet for {some_of(missing)}." if missing else ""
-    rank_zero_info(f"Round {report['round']}: {report['labelled_examples']:,} labelled{scores}.{lacking}")
+    guessed = f" and {words:,} words model-labelled" if (words := report.get("model_labelled_tokens")) else ""
+    rank_zero_info(f"Round {report['round']}: {report['labelled_examples']:,} labelled{guessed}{scores}.{lacking}")

@@ -138,12 +138,17 @@ class PlannedLoader:
         examples = self._plan.examples
         partly_labelled = examples.lengths is not None and bool((examples.labels == UNLABELLED).any())
         for index, batch in enumerate(self._loader, self._first):
-            yield self._with_planned_tags(batch, index) if partly_labelled else batch
+            yield self._with_planned_tags(batch, index) if partly_labelled or examples.is_model_labelled else batch
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("original", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.original, name)
+
+    @property
+    def is_model_labelled(self) -> bool:
+        """Whether some of the batches' labels are a model's."""
+        return self._plan.examples.is_model_labelled
 
     def stop_workers(self) -> None:
         """End persistent workers."""
@@ -158,7 +163,7 @@ class PlannedLoader:
             yield rows[sharding.batch(index)].tolist(), derive_seed(plan.seed, "load", plan.epoch, index, sharding.rank)
 
     def _with_planned_tags(self, batch: dict[str, Tensor], index: int) -> dict[str, Tensor]:
-        """Hide the tags of words that nobody has been asked about."""
+        """Give the plan's tags in place of the data set's, which include some that nobody has been asked about."""
         drawn = self._plan.batch(index)
         assert drawn.lengths is not None
         words = length_mask(drawn.lengths, batch["labels"].shape[1])

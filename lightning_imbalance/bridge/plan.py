@@ -51,6 +51,7 @@ class Plan:
         examples: The part of it that training may use.
         probabilities: One for each of ``examples``, or ``None`` for plain shuffling.
         epoch: The number of epochs closed so far in this round.
+        fewest_batches: An epoch repeats its examples until each rank has this many batches.
     """
 
     def __init__(self, available: TrainingSet, sharding: Sharding, draws_per_example: float, seed: int = 0) -> None:
@@ -59,14 +60,15 @@ class Plan:
         self.seed = seed
         self.examples = available
         self.probabilities: Tensor | None = None
-        self.epoch = 0
+        self.epoch = self.fewest_batches = 0
         self._draws_per_example = draws_per_example
         self._order: Tensor | None = None
 
     @property
     def size(self) -> int:
         """The draws in an epoch, over all ranks."""
-        return max(1, round(len(self.examples) * self._draws_per_example))
+        fewest = self.fewest_batches * self.sharding.batch_size * self.sharding.world_size
+        return max(1, fewest, round(len(self.examples) * self._draws_per_example))
 
     @property
     def num_batches(self) -> int:
@@ -101,7 +103,7 @@ class Plan:
         """Count the draws that each class can expect in this epoch."""
         counts = self.examples.class_counts
         if self.probabilities is None:
-            return counts.double() * self._draws_per_example
+            return counts.double() * self.size / len(self.examples)
         return torch.bincount(self.examples.classes, self.probabilities, len(counts)) * self.size
 
     def draws_per_class(self, batches: int) -> Tensor:

@@ -24,6 +24,7 @@ class TrainingSet:
         lengths: The words in each example, for tagging.
         names: The name of each label, where the data set has them.
         tokens: The words or tokens in each example, where the data set is text.
+        is_model_labelled: Whether some labels are a model's, and so need not be the data set's.
     """
 
     rows: Tensor
@@ -31,6 +32,7 @@ class TrainingSet:
     lengths: Tensor | None = None
     names: list[str] = field(default_factory=list)
     tokens: Tensor | None = None
+    is_model_labelled: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)

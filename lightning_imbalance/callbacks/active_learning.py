@@ -16,7 +16,9 @@ from lightning_imbalance.active import STRATEGIES, Strategy
 from lightning_imbalance.active.pool import EXAMPLE, ROUND, Budget, Pool, Unit
 from lightning_imbalance.active.query import Query, shuffled_pool
 from lightning_imbalance.active.round_scores import announce, labelled_so_far, scores_on, write_tables
+from lightning_imbalance.active.self_training import model_labels, with_model_labels
 from lightning_imbalance.bridge import fit_loop, rounds
+from lightning_imbalance.bridge.training_set import TrainingSet
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.label_desk import LabelDesk, LabelSource
 from lightning_imbalance.callbacks.part import Part
@@ -45,7 +47,9 @@ class ActiveLearningLoop(Part):
         step: What each query adds.
         budget: The most that is labelled in all, the seed set included.
         unit: ``examples`` or ``tokens``. By default tokens for a strategy that asks for spans, otherwise examples.
-        min_steps: Give a round more epochs if it would have fewer optimiser steps than this.
+        min_steps: Lengthen the epochs of a round that would have fewer optimiser steps, by repeating its examples.
+        self_training: For tagging, end with one more round of this many epochs, which asks for nothing: the model
+            labels the words of the pool that it is sure of.
         warm_start: Go on from the last round's weights. The optimiser and schedule start afresh either way.
         patience: Stop after this many rounds without a better validation score.
         min_delta: The least gain that counts as better.
@@ -63,7 +67,7 @@ class ActiveLearningLoop(Part):
     """
 
     role = "rows"
-    saved = ("picks", "rounds", "number", "initial_weights", "best", "stop_asked", "finished")
+    saved = ("picks", "rounds", "number", "initial_weights", "best", "stop_asked", "finished", "guesses")
 
     def __init__(
         self,
@@ -73,6 +77,7 @@ class ActiveLearningLoop(Part):
         budget: int | float = 0.25,
         unit: Unit | None = None,
         min_steps: int = 0,
+        self_training: int = 0,
         warm_start: bool = False,
         patience: int | None = None,
         min_delta: float = 0.0,
@@ -87,7 +92,10 @@ class ActiveLearningLoop(Part):
         self.strategy = strategy
         self._unit = unit
         self.budget = Budget(initial, step, budget, unit or _usual_unit(strategy))
+        if min_steps < 0 or self_training < 0:
+            raise ConfigurationError("`min_steps` and `self_training` must be 0 or more.")
         self.min_steps = min_steps
+        self.self_training = self_training
         self.warm_start = warm_start
         self.patience = patience
         self.min_delta = min_delta
@@ -104,6 +112,7 @@ class ActiveLearningLoop(Part):
         self.number = 0
         self.initial_weights: dict[str, Any] | None = None
         self.best: dict[str, Any] = {}
+        self.guesses: dict[str, Tensor] = {}
         self.stop_asked = self.finished = False
         self.next_step: str | None = None
 
@@ -132,18 +141,18 @@ class ActiveLearningLoop(Part):
 
     @override
     def on_data(self, run: Coordinator) -> None:
-        if self.strategy.asks_for_spans and run.plan.available.lengths is None:
-            raise ConfigurationError("This strategy asks for spans of words, so it needs a tagging task.")
+        if (self.strategy.asks_for_spans or self.self_training) and run.plan.available.lengths is None:
+            raise ConfigurationError("Asking for spans of words, and `self_training`, need a tagging task.")
         if self._desk is not None:
             self._follow_ledger(run, self._desk)
         if not len(self.picks):
             self._ask(run, None)
-        if self._desk is not None and not self._desk.can_train(self.number):
+        if self._desk is not None and not self._desk.can_train(self.number - bool(self.guesses)):
             self.finished = True
             run.until_fit_ends.enter_context(rounds.without_validation(run.trainer))
             self._hand_over(self._desk)
         else:
-            run.plan.examples = self._pool(run).labelled()
+            run.plan.examples = self._examples(run)
         self._size_round(run)
         if self._has_optimizers:
             self._allow_epochs(run)
@@ -204,7 +213,7 @@ class ActiveLearningLoop(Part):
     def _follow_ledger(self, run: Coordinator, desk: LabelDesk) -> None:
         """Take up the round that the ledger has reached. No checkpoint is needed for that."""
         self.picks = desk.picks(run.plan.available.sizes)
-        self.number = int(self.picks[-1, ROUND]) if len(self.picks) else 0
+        self.number = int(self.picks[-1, ROUND]) + bool(self.guesses) if len(self.picks) else 0
         self.rounds = self.rounds or [report for report in desk.reports() if report["round"] < self.number]
         run.enter_round(self.number)
 
@@ -222,8 +231,24 @@ class ActiveLearningLoop(Part):
         rank_zero_info(self.next_step)
 
     def _query(self, run: Coordinator) -> None:
+        """Get the next round's labels: by asking, or once that is over from the model."""
+        is_done_asking = self._is_done_asking(run)
         self.number += 1
-        self._ask(run, Query(run.trainer, run.loader, run.plan, run.origin, self.number))
+        query = Query(run.trainer, run.loader, run.plan, run.origin, self.number)
+        if is_done_asking:
+            self.guesses = model_labels(query, self._pool(run))
+        else:
+            self._ask(run, query)
+
+    def _is_done_asking(self, run: Coordinator) -> bool:
+        return self._pool(run).is_spent(self.number) or self._on_plateau(run.trainer)
+
+    def _may_self_train(self, run: Coordinator) -> bool:
+        words_are_left = self._pool(run).tokens_spent() < run.plan.available.sizes.sum()
+        return bool(self.self_training and not self.guesses and words_are_left)
+
+    def _examples(self, run: Coordinator) -> TrainingSet:
+        return with_model_labels(run.plan.available, **self.guesses) if self.guesses else self._pool(run).labelled()
 
     def _stop_early(self, run: Coordinator) -> None:
         self.stop_asked = True
@@ -231,17 +256,18 @@ class ActiveLearningLoop(Part):
             self._end_round(run, epochs=run.epochs_done)
 
     def _end_round(self, run: Coordinator, epochs: int) -> None:
-        trainer, examples, pool = run.trainer, run.plan.examples, self._pool(run)
+        trainer, examples = run.trainer, run.plan.examples
         if "weights" in self.best:
             trainer.lightning_module.load_state_dict(self.best["weights"])
-        report = {"round": self.number, **labelled_so_far(pool, examples, run.class_names), "epochs": epochs}
-        if self.number:
+        report = {"round": self.number, **labelled_so_far(self._pool(run), examples, run.class_names), "epochs": epochs}
+        if self.number and not self.guesses:
             report["beta"] = self.strategy.diversity_weight(self.number - 1)
         report |= self.best.get("logged", {})
         if (loader := self._test_loader(trainer)) is not None:
             report |= scores_on(loader, trainer, run.origin, examples)
         self.rounds, self.best = [*self.rounds, report], {}
-        self.finished = pool.is_spent(self.number) or self._on_plateau(trainer) or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+        is_done_asking = bool(self.guesses) or self._is_done_asking(run)
+        self.finished = (is_done_asking and not self._may_self_train(run)) or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
         run.log_metrics({f"active/{name}": value for name, value in report.items()})
         folder = Path(self.output_dir or trainer.log_dir or trainer.default_root_dir)
         if trainer.is_global_zero:
@@ -249,7 +275,7 @@ class ActiveLearningLoop(Part):
         announce(report)
         if self._desk is not None:
             self._desk.record(report)
-            if not self.finished and self.source is None:
+            if not (self.finished or is_done_asking) and self.source is None:
                 self._query(run)
                 self.finished = True
             if self.finished:
@@ -261,20 +287,20 @@ class ActiveLearningLoop(Part):
         trainer = run.trainer
         self._query(run)
         self.stop_asked = False
-        run.begin_round(self._pool(run).labelled())
+        self._size_round(run)
+        run.begin_round(self._examples(run))
         if self.initial_weights is not None:
             trainer.lightning_module.load_state_dict(self.initial_weights)
         trainer.lightning_module.zero_grad()
         fit_loop.reload_training_loader(trainer)
-        self._size_round(run)
         self._reset_optimizers()
         rounds.reset_monitors(trainer)
         self._allow_epochs(run)
 
     def _size_round(self, run: Coordinator) -> None:
         """Show the Trainer a single round, so that ``estimated_stepping_batches`` sizes the schedule for one."""
-        steps = fit_loop.steps_per_epoch(run.trainer, run.plan.num_batches)
-        run.round_epochs = max(self._epochs_per_round, math.ceil(self.min_steps / steps))
+        run.round_epochs = self.self_training if self.guesses else self._epochs_per_round
+        run.plan.fewest_batches = math.ceil(self.min_steps / run.round_epochs) * run.trainer.accumulate_grad_batches
         rounds.set_max_epochs(run.trainer, run.round_epochs)
 
     def _allow_epochs(self, run: Coordinator) -> None:

@@ -18,6 +18,8 @@ from lightning_imbalance.nn.text_encoder import TextEncoder
 from lightning_imbalance.nn.tuned_crf import TunedCRF
 from lightning_imbalance.protocols import BatchScores
 
+_MASKED_SHARE = 0.15
+
 
 class SequenceTagger(ReadsText):
     """Gives every word a tag, with any Hugging Face encoder. Its batches are those of :class:`TaggingDataModule`.
@@ -86,6 +88,8 @@ class SequenceTagger(ReadsText):
 
     @override
     def training_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> dict[str, Tensor]:
+        if getattr(self.trainer.train_dataloader, "is_model_labelled", False):
+            batch = self.encoder.with_masked_tokens(batch, _MASKED_SHARE)  # or it would only copy its teacher
         emissions = self(batch)
         loss = self.decoder.nll(emissions, batch["labels"], batch["mask"]).mean()
         self.log("train/loss", loss, prog_bar=True, batch_size=len(emissions))

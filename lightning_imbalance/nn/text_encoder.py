@@ -75,6 +75,15 @@ class TextEncoder(nn.Module):
             return batch
         return {**batch, **pack(batch["input_ids"], batch["attention_mask"])}
 
+    def with_masked_tokens(self, batch: Mapping[str, Tensor], share: float) -> Mapping[str, Tensor]:
+        """Hide a random share of a batch's ordinary tokens, if the tokenizer has a mask token."""
+        if (mask_id := self.tokenizer.mask_token_id) is None:
+            return batch
+        name = "packed_ids" if "packed_ids" in batch else "input_ids"
+        ids = batch[name]
+        is_special = torch.isin(ids, ids.new_tensor(self.tokenizer.all_special_ids))
+        return {**batch, name: ids.where(is_special | (torch.rand(ids.shape, device=ids.device) >= share), mask_id)}
+
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
         """Give ``(texts, tokens, width)`` vectors. Those at padding mean nothing."""
         if "packed_ids" not in batch:

@@ -88,9 +88,14 @@ def test_an_optimiser_that_is_handed_out_again_is_reset():
     assert [start[1:3] for start in watcher.starts[::2]] == [(0, 0.3)] * 3
 
 
-def test_min_steps_lengthens_the_small_rounds():
-    fit([loop := li.ActiveLearningLoop(**SIZES, min_steps=9), watcher := Watches()], Scheduled(), max_epochs=2)
-    assert [report["epochs"] for report in loop.rounds] == [5, 3, 2] and watcher.starts[0][3] == 10
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_min_steps_repeats_a_small_rounds_examples_evenly(accumulate):
+    loop, watcher, module = li.ActiveLearningLoop(**SIZES, min_steps=7), Watches(), Scheduled()
+    fit([loop, watcher], module, max_epochs=2, accumulate_grad_batches=accumulate)
+    assert [start[3] for start in watcher.starts[::2]] == ([8, 8, 10] if accumulate == 1 else [8, 8, 8])
+    for epoch, rows in rows_drawn(module.seen).items():
+        draws = torch.tensor(rows).bincount()[picked(loop, epoch // 2)]
+        assert draws.sum() == len(rows) and draws.min() >= max(draws.max() - 1, 1)
 
 
 class Worsens(Toy):
@@ -184,7 +189,9 @@ def test_resuming_from_any_round(tmp_path, early_stopping):
 @pytest.mark.parametrize(
     ("options", "settings", "message"),
     [
-        ({"strategy": "easal"}, {}, "needs a tagging task"),
+        ({"strategy": "easal"}, {}, "need a tagging task"),
+        ({"self_training": 1}, {}, "need a tagging task"),
+        ({"self_training": -1}, {}, "0 or more"),
         ({"unit": "tokens"}, {}, "budget in tokens"),
         ({"patience": 2}, {}, "needs a ModelCheckpoint or EarlyStopping"),
         ({"strategy": "best"}, {}, "must be one of"),

@@ -13,14 +13,14 @@ from tests.sampling.resuming import plain
 SIZES = {"initial": 0.2, "step": 0.15, "budget": 0.5}
 
 
-def tag(encoder, *callbacks, tagged=None, **options):
+def tag(encoder, *callbacks, tagged=None, ckpt_path=None, **options):
     torch.manual_seed(0)
     given = {
         f"{split}_path": tiny.write_conll(split, tiny.sentences(15, seed)) for seed, split in ((1, "val"), (2, "test"))
     }
     data = li.TaggingDataModule(tiny.write_conll("train", tagged or tiny.sentences(80)), batch_size=8, **given)
     model = li.SequenceTagger(data.class_names, encoder, layers=1, learning_rate=5e-3, **options)
-    (trainer := tiny.trainer(*callbacks, max_epochs=2, num_sanity_val_steps=0)).fit(model, data)
+    (trainer := tiny.trainer(*callbacks, max_epochs=2, num_sanity_val_steps=0)).fit(model, data, ckpt_path=ckpt_path)
     return trainer
 
 
@@ -73,10 +73,10 @@ def test_only_spans_are_labelled_within_a_token_budget(encoder, head, strategy):
     assert whole[loop.picks[:, 0] == 0].all() and not whole.all()
 
 
-@pytest.mark.parametrize("strategy", ["ddsud", "easal", "frugal"])
-def test_scrambling_the_tags_never_asked_for_changes_nothing(encoder, strategy):
+@pytest.mark.parametrize(("strategy", "self_training"), [("ddsud", 0), ("easal", 0), ("frugal", 0), ("frugal", 2)])
+def test_scrambling_the_tags_never_asked_for_changes_nothing(encoder, strategy, self_training):
     def run(tagged):
-        loop = li.ActiveLearningLoop(strategy, **SIZES)
+        loop = li.ActiveLearningLoop(strategy, **SIZES, self_training=self_training)
         trainer = tag(encoder, loop, li.ActiveBias(warmup_epochs=1, source="refresh"), tagged=tagged)
         return loop.picks.tolist(), plain(trainer.lightning_module.state_dict())
 

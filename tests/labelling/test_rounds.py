@@ -56,12 +56,21 @@ def simulated_picks(task, flags, command):
     return [(number, texts[row]) for number, row in zip(picks["round"], picks["row"], strict=True)]
 
 
-def test_frugal_asks_people_for_whole_sentences(tasks, command):
+def test_frugal_asks_people_for_whole_sentences_and_trains_on_its_own_labels_last(tasks, command):
     line = pool_command("tagging", tasks).replace("ddsud", "frugal") + " --trainer.callbacks.min_steps 0"
     command(line)
     answer("tagging", 0)
     command(line)
     assert [number for number, _ in questions()] == [0] * 10 + [1] * 8
+    for number in (1, 2):
+        answer("tagging", number)
+        command(line)
+    reports = Project("labels").reports()
+    assert [report["labelled_examples"] for report in reports] == [10, 18, 26, 26]
+    assert ["model_labelled_tokens" in report for report in reports] == [False, False, False, True]
+    assert len(questions()) == 26 and not Project("labels").with_status("pending")
+    command(line + " --trainer.callbacks.budget 60")
+    assert questions()[-1][0] == 3
 
 
 @pytest.mark.parametrize("task", CLASSES)
