@@ -1,6 +1,7 @@
 """Active learning, with all rounds in one ``Trainer.fit``."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from lightning_imbalance.bridge.training_set import TrainingSet
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.label_desk import LabelDesk, LabelSource
 from lightning_imbalance.callbacks.part import Part
+from lightning_imbalance.callbacks.round_best import best_so_far, restore, weights_of
+from lightning_imbalance.callbacks.tuned_decision import TunedDecision
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.labelling.datamodules import PoolDataModule
@@ -171,7 +174,7 @@ class ActiveLearningLoop(Part):
     @override
     def on_start(self, run: Coordinator) -> None:
         if self.initial_weights is None and not self.warm_start:
-            self.initial_weights = _weights_of(run)
+            self.initial_weights = weights_of(run)
         self._allow_epochs(run)
 
     @override
@@ -181,23 +184,8 @@ class ActiveLearningLoop(Part):
 
     @override
     def on_validation(self, run: Coordinator) -> None:
-        trainer = run.trainer
-        if trainer.sanity_checking:
-            return
-        metrics = run.progress.validated
-        logged = {name: value for name, value in metrics.items() if "val" in name.lower()}
-        monitor = rounds.monitored_score(trainer)
-        if monitor is None or monitor[0] not in metrics:
-            self.best = {"logged": logged}
-            return
-        score = trainer.strategy.broadcast(monitor[1] * metrics[monitor[0]])
-        best = self.best.get("score", -math.inf)
-        if score > best or score == best == 0:  # of models that find nothing yet, the latest knows most
-            self.best = {
-                "score": score,
-                "logged": {**logged, monitor[0]: monitor[1] * score},
-                "weights": _weights_of(run),
-            }
+        if not run.trainer.sanity_checking:
+            self.best = best_so_far(self.best, run)
 
     @override
     def close_epoch(self, run: Coordinator) -> dict[str, float]:
@@ -257,14 +245,15 @@ class ActiveLearningLoop(Part):
 
     def _end_round(self, run: Coordinator, epochs: int) -> None:
         trainer, examples = run.trainer, run.plan.examples
-        if "weights" in self.best:
-            trainer.lightning_module.load_state_dict(self.best["weights"])
+        restore(self.best, run)
         report = {"round": self.number, **labelled_so_far(self._pool(run), examples, run.class_names), "epochs": epochs}
         if self.number and not self.guesses:
             report["beta"] = self.strategy.diversity_weight(self.number - 1)
         report |= self.best.get("logged", {})
         if (loader := self._test_loader(trainer)) is not None:
-            report |= scores_on(loader, trainer, run.origin, examples)
+            decision = run.find(TunedDecision)
+            with nullcontext() if decision is None else decision.applied_to(trainer.lightning_module):
+                report |= scores_on(loader, trainer, run.origin, examples)
         self.rounds, self.best = [*self.rounds, report], {}
         is_done_asking = bool(self.guesses) or self._is_done_asking(run)
         self.finished = (is_done_asking and not self._may_self_train(run)) or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
@@ -338,8 +327,3 @@ class ActiveLearningLoop(Part):
 
 def _usual_unit(strategy: Strategy) -> Unit:
     return "tokens" if strategy.asks_for_spans else "examples"
-
-
-def _weights_of(run: Coordinator) -> dict[str, Any]:
-    state = run.trainer.lightning_module.state_dict()
-    return {name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for name, value in state.items()}

@@ -1,6 +1,6 @@
 """Offsets for the logits, tuned for an objective at each validation."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -94,12 +94,17 @@ class TunedDecision(Part):
         self.end_evaluation()
         if self.head is None or self.offsets is None or self.label_field is None or trainer.sanity_checking:
             return
-        head = module.get_submodule(self.head)
         if trainer.state.fn == "fit":
             self._validation = ValidationLogits(trainer, self.label_field)
-            self._hooks.enter_context(self._validation.listening_to(head))
+            self._hooks.enter_context(self._validation.listening_to(module.get_submodule(self.head)))
         else:
-            self._hooks.enter_context(offsets_added(head, self.offsets))
+            self._hooks.enter_context(self.applied_to(module))
+
+    def applied_to(self, module: LightningModule) -> AbstractContextManager[None]:
+        """Give the context within which a stranger's logits include the offsets."""
+        if self.head is None or self.offsets is None:
+            return nullcontext()
+        return offsets_added(module.get_submodule(self.head), self.offsets)
 
     def note_validation_batch(self, batch: Any, loader_index: int) -> None:
         """Keep the batch's logits and labels."""

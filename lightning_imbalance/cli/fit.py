@@ -128,7 +128,8 @@ class FitCLI(RecipeCLI):
     def _tuning_notes(self, run: Coordinator | None) -> list[str]:
         if run is None or (decision := run.find(TunedDecision)) is None or self.model.hparams.get("target"):
             return []
-        notes = ["Rebalance tunes its decision on validation data, so its validation scores are cross-fitted."]
+        scores = "its validation scores are" if decision.head is None else f"rebalance/val_{decision.objective} is"
+        notes = [f"Rebalance tunes its decision on validation data, so {scores} cross-fitted."]
         objective, judged = decision.objective, self.config["monitor"].removeprefix("val/")
         if judged != objective and judged in EXPECTED_TAU:
             recipe = "rebalance" if judged == "macro_f1" else "rebalance-balanced"

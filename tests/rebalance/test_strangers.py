@@ -172,6 +172,21 @@ def test_with_other_callbacks():
         fit([li.Rebalance(), li.SABI()])
 
 
+def test_an_active_round_is_scored_with_the_offsets_of_its_best_weights():
+    class FirstIsBest(Predicts):
+        def on_validation_epoch_end(self):
+            self.log("val_order", float(self.global_step))
+
+    test, tuned, rebalance = split(2, (200, 200, 200)), [], li.Rebalance("balanced_accuracy")
+    loop = li.ActiveLearningLoop("random", initial=600, budget=600, test_loader=test)
+    note = pl.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: tuned.append(rebalance.offsets))
+    best = pl.callbacks.ModelCheckpoint("best", monitor="val_order")
+    trainer = fit([note, rebalance, loop, best], module := FirstIsBest(), split(0), split(1), max_epochs=3)
+    expected = balanced_accuracy_score(test.dataset.tensors[1], predicted(trainer, module, test).argmax(1))
+    assert torch.equal(rebalance.offsets, tuned[0]) and not torch.equal(tuned[0], tuned[1])
+    assert loop.rounds[0]["test/balanced_accuracy"] == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("way", ["bf16-mixed", "64-true", "compiled", "pytorch_lightning"])
 def test_other_trainers(way, said):
     class Old(Steps, pytorch_lightning.LightningModule):
