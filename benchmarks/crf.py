@@ -1,10 +1,13 @@
 """The CRF against pytorch-crf, with sentences of uneven length."""
 
+from functools import partial
+
 import torch
 import torchcrf
 
 from benchmarks.timing import DEVICE, compare, timed
-from lightning_imbalance.nn import CRF
+from lightning_imbalance.data.tagging import bio_tags
+from lightning_imbalance.nn import CRF, TunedCRF
 
 
 def rows_for(size, length, num_tags):
@@ -22,10 +25,12 @@ def rows_for(size, length, num_tags):
         timed(lambda: ours.nll(emissions, tags, mask).sum().backward(), 5),
         timed(lambda: (-theirs(emissions, tags, mask)).backward(), 5),
     )
-    with torch.no_grad():
-        decoders = timed(lambda: ours.decode(emissions, mask), 5), timed(lambda: theirs.decode(emissions, mask), 5)
-        row = compare(f"Viterbi, {shape}", "pytorch-crf", *decoders)
-    yield row
+    tuned = TunedCRF(bio_tags([f"type{number}" for number in range(num_tags // 2)])).to(DEVICE)
+    for what, layer in (("Viterbi", ours), ("Decoding likely spans", tuned)):
+        with torch.no_grad():
+            decoders = (timed(partial(each.decode, emissions, mask), 5) for each in (layer, theirs))
+            row = compare(f"{what}, {shape}", "pytorch-crf's Viterbi", *decoders)
+        yield row
 
 
 def run(options):
