@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lightning_imbalance.bridge.class_weights import weighted_loss
 from lightning_imbalance.bridge.labels import Labels
-from lightning_imbalance.callbacks.class_mean_head import ClassMeanHead
+from lightning_imbalance.callbacks.class_mean_head import ClassMeanHead, HeadBlend
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.part import Method
 from lightning_imbalance.callbacks.tuned_decision import TunedDecision
@@ -19,9 +19,9 @@ from lightning_imbalance.functional.offsets import Objective
 
 
 class Rebalance(Method):
-    """Starts the head from class means, samples rare classes more often, and tunes the decision on validation data.
+    """Fits the head to class means, samples rare classes more often, and tunes the decision on validation data.
 
-    It says which of the three it can apply. This package's classifiers save the decision with their weights. For any
+    It says which parts it can apply. This package's classifiers save the decision with their weights. For any
     other module it is in this callback's state: ``validate``, ``test`` and ``predict`` apply it, and :attr:`offsets`
     has it for use elsewhere.
 
@@ -30,6 +30,7 @@ class Rebalance(Method):
             ``None`` leaves the decision alone.
         power: Examples are drawn in proportion to ``n_c ** -power``. 0 leaves sampling to another callback, or to none.
         class_mean_head: Whether to start an untrained head from the class means of the features.
+        blend: After the last step, move the head this share of the way to the class means of the trained features.
         labels: The class id of every row of the loader's data set, if they cannot be found or are slow to read.
         logits: The name of the submodule that returns the logits, if it cannot be found.
     """
@@ -39,6 +40,7 @@ class Rebalance(Method):
         objective: Objective | None = "macro_f1",
         power: float = 0.5,
         class_mean_head: bool = True,
+        blend: float = 0.5,
         labels: Labels | None = None,
         logits: str | None = None,
     ) -> None:
@@ -47,11 +49,12 @@ class Rebalance(Method):
         parts = [
             _TemperedSampling(power) if power else None,
             ClassMeanHead() if class_mean_head else None,
+            HeadBlend(blend) if blend else None,
             self._decision if objective else None,
         ]
         super().__init__(*filter(None, parts))
         if not self.parts:
-            raise ConfigurationError("Rebalance has nothing to do without an `objective`, a `power` or its head.")
+            raise ConfigurationError("Rebalance has nothing to do with all of its parts switched off.")
         for part in self.parts:
             part.labels, part.logits = labels, logits
 

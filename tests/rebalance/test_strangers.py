@@ -38,12 +38,11 @@ def test_it_beats_plain_training_on_new_data():
     assert scores[1] > scores[0] + 0.1
 
 
-def test_it_applies_all_three_parts_and_says_so(said):
+def test_it_applies_all_its_parts_and_says_so(said):
     trainer = fit([rebalance := li.Rebalance()], module := Predicts(learning_rate=0.0))
     assert_followed("ws", module.seen)
-    assert all(
-        part in said() for part in ("size ** -0.5", "'model.3' starts from the class means of 61", "offsets for")
-    )
+    parts = "size ** -0.5", "'model.3' starts from the class means of 61", "ends 50% of the way", "offsets for"
+    assert all(part in said() for part in parts)
     raw = module.eval()(X)
     assert balanced_accuracy_score(Y, raw.argmax(1)) > 0.5
     assert rebalance.offsets.any() and torch.allclose(predicted(trainer, module), raw + rebalance.offsets, atol=1e-5)
@@ -88,7 +87,7 @@ def test_a_single_logit_gets_a_single_offset(said):
 def test_a_trained_head_is_kept(said):
     fit([], module := Toy(learning_rate=0.05), split(0, (200, 200, 200)))
     module.learning_rate, before = 0.0, copy.deepcopy(module.model[3].weight)
-    fit([li.Rebalance()], module)
+    fit([li.Rebalance(blend=0)], module)
     assert torch.equal(module.model[3].weight, before) and "would do little better" in said()
 
 
@@ -107,7 +106,7 @@ def test_logits_that_no_submodule_gives_leave_the_sampling(said):
 
     fit([rebalance := li.Rebalance()], module := Functional(nn.Linear(4, 3)))
     assert_followed("ws", module.seen)
-    assert rebalance.offsets is None and "get no offsets" in said() and "head stays as it is" in said()
+    assert rebalance.offsets is None and "get no offsets" in said() and "head starts as it is" in said()
 
 
 def test_a_convolution_as_the_head_gets_offsets_only(said):
@@ -206,4 +205,6 @@ def test_bad_arguments():
     with pytest.raises(li.ImbalanceError, match="objective"):
         li.Rebalance("accuracy")
     with pytest.raises(li.ImbalanceError, match="nothing to do"):
-        li.Rebalance(None, 0, False)
+        li.Rebalance(None, 0, False, 0)
+    with pytest.raises(li.ImbalanceError, match="share from 0 to 1"):
+        li.Rebalance(blend=50)

@@ -7,3 +7,4 @@ trainer:
         objective: macro_f1
         power: 0.5
         class_mean_head: true
+        blend: 0.5
