@@ -1,4 +1,4 @@
-"""The time that Rebalance takes: in each epoch, at each validation, and once for its head."""
+"""The time that Rebalance takes: in each epoch, at each validation, and twice for its head."""
 
 import numpy as np
 import torch
@@ -15,7 +15,16 @@ from lightning_imbalance.functional.priors import log_prior
 
 
 def epochs(name, *args, **settings):
-    return added_by(Rebalance(), f"A later epoch with Rebalance, {name}", *args, **settings)
+    return added_by(Rebalance(blend=0), f"A middle epoch with Rebalance, {name}", *args, **settings)
+
+
+def whole_fit(batches, epochs):
+    def fit(*callbacks):
+        module, loader = workloads.image_task(batches)
+        return workloads.epoch_timer(module, loader, *callbacks, epochs=epochs)()
+
+    what = f"A fit of {epochs} epochs with Rebalance, ResNet-18, {128 * batches} images"
+    return compare(what, "plain shuffling", lambda: fit(Rebalance()), fit, 3, show="added")
 
 
 def tuning(size, classes):
@@ -40,5 +49,6 @@ def head(width, classes):
 def run(options):
     yield epochs("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
     yield epochs("ResNet-18", *workloads.image_task(2), 5)
+    yield whole_fit(3, 8)
     yield from map(tuning, (2_000, 20_000), (10, 100))
     yield from map(head, (384, 768), (10, 150))

@@ -1,7 +1,9 @@
 """Sets a classifier's last layer from the class means of its features: wholly before training, and partly after."""
 
+from contextlib import suppress
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.nn import functional as F
@@ -72,7 +74,7 @@ class HeadBlend(_HeadPart):
     """
 
     role = "blend"
-    saved = ("trained",)
+    saved = ("trained", "blended")
 
     def __init__(self, share: float) -> None:
         if not 0 < share <= 1:
@@ -82,13 +84,17 @@ class HeadBlend(_HeadPart):
 
     @override
     def reset(self) -> None:
-        self.trained: dict[str, Tensor] | None = None
+        self.trained: dict[str, Tensor] = {}
+        self.blended: dict[str, Tensor] = {}
 
     @override
     def on_batch_start(self, run: Coordinator, batch: Any) -> None:
-        if self.trained is not None:
-            LinearHead(run).layer.load_state_dict(self.trained)
-            self.trained = None
+        if self.trained:
+            with suppress(UnusableHeadError):  # the user may have frozen or replaced the head since
+                head = LinearHead(run)
+                if all(torch.equal(value, self.blended[name]) for name, value in head.weights().items()):
+                    head.layer.load_state_dict(self.trained)
+            self.reset()
 
     @override
     def on_batch_end(self, run: Coordinator) -> None:
@@ -102,8 +108,9 @@ class HeadBlend(_HeadPart):
         except UnusableHeadError as cause:
             rank_zero_info(f"Rebalance: the head ends as it was trained, because {cause}.")
         else:
-            self.trained = {name: value.to("cpu", copy=True) for name, value in head.layer.state_dict().items()}
+            self.trained = head.weights()
             head.move_to(*class_mean_head(features, labels, logits.shape[1]), self.share)
+            self.blended = head.weights()
             rank_zero_info(f"Rebalance: the head {head.name!r} ends {self.share:.0%} of the way to the class means.")
 
 

@@ -27,11 +27,16 @@ class LinearHead:
     def __init__(self, run: Coordinator) -> None:
         self._run, self._module = run, run.trainer.lightning_module
         self._is_ours = isinstance(self._module, TunesItsDecision)
-        self.name = "head" if self._is_ours else run.origin and run.origin.head
+        found = None if run.origin is None else run.origin.head
+        self.name = "head" if self._is_ours else found
         layer = None if self.name is None else self._module.get_submodule(self.name)
         if type(layer) is not nn.Linear or layer.bias is None or not layer.weight.requires_grad:
             raise UnusableHeadError("it is not a trainable nn.Linear with a bias")
         self.layer = layer
+
+    def weights(self) -> dict[str, Tensor]:
+        """Copy the layer's state to the CPU."""
+        return {name: value.to("cpu", copy=True) for name, value in self.layer.state_dict().items()}
 
     def read_sample(self, batch_statistics: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Give the features, logits and labels of a sample of each class. Every rank scores the whole of it."""

@@ -7,7 +7,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn import functional as F
 
-_WHITENING = 0.7  # the share of the covariance that is measured; the rest is taken to be a sphere
+_WHITENING = 0.3  # the share of the covariance that is measured; the rest is taken to be a sphere
 _SMOOTHING = 0.1  # without it, classes that do not overlap would call for an infinite scale
 _LARGEST_NORM = 3.0  # of a class's weights: they multiply the gradient of every layer below
 

@@ -38,6 +38,17 @@ def test_a_run_that_is_made_longer_goes_on_from_the_trained_head():
     assert torch.equal(resumed(X), trained(blend=0.5, max_epochs=4)(X))
 
 
+def test_a_head_that_the_user_sets_between_two_fits_is_kept():
+    trainer = fit([li.Rebalance(class_mean_head=False)], module := Toy(learning_rate=0.05), max_epochs=2)
+    module.learning_rate, trainer.fit_loop.max_epochs, seen = 0.0, 4, []
+    module.model[3].bias.data.fill_(7)
+    module.model[3].register_forward_pre_hook(
+        lambda layer, _: seen.append(layer.bias.tolist()) if layer.training else None
+    )
+    trainer.fit(module, loader(shuffle=True), loader())
+    assert seen[0] == [7, 7, 7]
+
+
 def test_a_head_that_learnt_other_labels_is_left_alone(said):
     class Shifted(Toy):
         def unpack(self, batch):

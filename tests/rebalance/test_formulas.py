@@ -29,7 +29,7 @@ def test_the_head_is_scikit_learns_shrunk_discriminant_up_to_a_scale():
     class Shrunk:
         def fit(self, rows):
             spread = np.cov(rows.T, bias=True)
-            self.covariance_ = 0.7 * spread + 0.3 * np.trace(spread) / 6 * np.eye(6)
+            self.covariance_ = 0.3 * spread + 0.7 * np.trace(spread) / 6 * np.eye(6)
 
     expected = LinearDiscriminantAnalysis("lsqr", covariance_estimator=Shrunk()).fit(features.numpy(), labels.numpy())
     ours, theirs = (
