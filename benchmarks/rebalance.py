@@ -1,4 +1,4 @@
-"""The time that Rebalance takes: in each epoch, at each validation, and twice for its head."""
+"""The time that Rebalance takes: in each epoch, at each validation, and for its head."""
 
 import numpy as np
 import torch
@@ -15,16 +15,8 @@ from lightning_imbalance.functional.priors import log_prior
 
 
 def epochs(name, *args, **settings):
-    return added_by(Rebalance(blend=0), f"A middle epoch with Rebalance, {name}", *args, **settings)
-
-
-def whole_fit(batches, epochs):
-    def fit(*callbacks):
-        module, loader = workloads.image_task(batches)
-        return workloads.epoch_timer(module, loader, *callbacks, epochs=epochs)()
-
-    what = f"A fit of {epochs} epochs with Rebalance, ResNet-18, {128 * batches} images"
-    return compare(what, "plain shuffling", lambda: fit(Rebalance()), fit, 3, show="added")
+    for what, blend in (("with", 0.5), ("without", 0)):
+        yield added_by(Rebalance(blend=blend), f"A later epoch {what} the blend, {name}", *args, **settings)
 
 
 def tuning(size, classes):
@@ -47,8 +39,7 @@ def head(width, classes):
 
 
 def run(options):
-    yield epochs("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
-    yield epochs("ResNet-18", *workloads.image_task(2), 5)
-    yield whole_fit(3, 8)
+    yield from epochs("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
+    yield from epochs("ResNet-18, 5,120 images", *workloads.image_task(40), 3)
     yield from map(tuning, (2_000, 20_000), (10, 100))
     yield from map(head, (384, 768), (10, 150))

@@ -67,12 +67,12 @@ class Stopwatch(pl.Callback):
         self.seconds = now() - self.started
 
 
-def epoch_timer(module, loader, *callbacks, epochs=1, **settings):
-    """Give a function that trains for so many more epochs and returns their seconds."""
+def epoch_timer(module, loader, *callbacks, **settings):
+    """Give a function that trains for one more epoch and returns its seconds."""
     trainer = quiet_trainer(stopwatch := Stopwatch(), *callbacks, max_epochs=0, **settings)
 
     def measure():
-        trainer.fit_loop.max_epochs += epochs
+        trainer.fit_loop.max_epochs += 1
         trainer.fit(module, loader)
         return stopwatch.seconds
 

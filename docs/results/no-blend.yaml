@@ -1,3 +1,3 @@
-# Rebalance without the final blend of the head.
+# Rebalance without the blend of the head.
 method_options:
   blend: 0

@@ -126,6 +126,12 @@ class ActiveLearningLoop(Part):
             raise ConfigurationError("Active learning takes the length of a round from the Trainer's `max_epochs`.")
         if self.patience is not None and rounds.monitored_score(trainer) is None:
             raise ConfigurationError("`patience` needs a ModelCheckpoint or EarlyStopping with a `monitor`.")
+        self._epochs_per_round = trainer.max_epochs or 1000  # Lightning's own default
+        shortest = min(self._epochs_per_round, self.self_training or math.inf)
+        if (trainer.check_val_every_n_epoch or 1) > shortest:
+            raise ConfigurationError(
+                f"A round of {shortest} epoch(s) may not be validated: lower `check_val_every_n_epoch`."
+            )
         self._desk = None
         if isinstance(trainer.datamodule, PoolDataModule):  # type: ignore[attr-defined]
             if self.warm_start and self.source is None:
@@ -135,7 +141,6 @@ class ActiveLearningLoop(Part):
             self._desk = LabelDesk(run, self.budget, self.source, self.label_format)
         elif self.source is not None or self.label_format is not None:
             raise ConfigurationError("Real labelling needs a pool: use the task text-pool, image-pool or tagging-pool.")
-        self._epochs_per_round = trainer.max_epochs or 1000  # Lightning's own default
         self._has_optimizers = False
         run.scores_examples = True
         run.round_epochs = None

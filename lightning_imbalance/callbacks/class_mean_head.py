@@ -1,4 +1,4 @@
-"""Sets a classifier's last layer from the class means of its features: wholly before training, and partly after."""
+"""Sets a classifier's last layer from the class means of its features: wholly at first, and partly after an epoch."""
 
 from contextlib import suppress
 from typing import Any
@@ -64,13 +64,13 @@ class ClassMeanHead(_HeadPart):
 
 
 class HeadBlend(_HeadPart):
-    """After the last step, and before its validation, moves the head towards the class means of the trained features.
+    """After an epoch's last step, moves the head towards the class means of the features as they now are.
 
-    A trained head has learnt the few examples of a rare class by heart, and their mean has not. If training goes on
-    after all, it does so from the head as it was.
+    A trained head has learnt the few examples of a rare class by heart, and their mean has not. Validation and
+    checkpoints get the blend, and training goes on from the head as it was.
 
     Args:
-        share: That of the class means in the final head.
+        share: That of the class means in the blend.
     """
 
     role = "blend"
@@ -80,6 +80,7 @@ class HeadBlend(_HeadPart):
         if not 0 < share <= 1:
             raise ConfigurationError(f"`blend` is a share from 0 to 1, not {share}.")
         self.share = share
+        self._last_said = ""
         self.reset()
 
     @override
@@ -98,7 +99,7 @@ class HeadBlend(_HeadPart):
 
     @override
     def on_batch_end(self, run: Coordinator) -> None:
-        if not _was_last_step(run):
+        if not (fit_loop.epoch_is_complete(run.trainer) or run.trainer.global_step == run.trainer.max_steps):
             return
         try:
             head = LinearHead(run)
@@ -106,22 +107,22 @@ class HeadBlend(_HeadPart):
             if _above_chance(logits, labels, run) <= 0:  # the step may be changing them
                 raise UnusableHeadError("it has not learnt the data set's labels")
         except UnusableHeadError as cause:
-            rank_zero_info(f"Rebalance: the head ends as it was trained, because {cause}.")
+            self._say(f"Rebalance: the head ends the epoch as it was trained, because {cause}.")
         else:
             self.trained = head.weights()
             head.move_to(*class_mean_head(features, labels, logits.shape[1]), self.share)
             self.blended = head.weights()
-            rank_zero_info(f"Rebalance: the head {head.name!r} ends {self.share:.0%} of the way to the class means.")
+            self._say(
+                f"Rebalance: the head {head.name!r} ends each epoch {self.share:.0%} of the way to the class means."
+            )
+
+    def _say(self, message: str) -> None:
+        if message != self._last_said:
+            rank_zero_info(message)
+        self._last_said = message
 
 
 def _above_chance(logits: Tensor, labels: Tensor, run: Coordinator) -> float:
     """Give rank 0's lead over chance in balanced accuracy, so that all ranks decide alike."""
     score = objective_scores(logits.argmax(1)[None], labels, logits.shape[1], "balanced_accuracy")
     return run.trainer.strategy.broadcast(float(score) - 1 / len(labels.unique()))
-
-
-def _was_last_step(run: Coordinator) -> bool:
-    trainer = run.trainer
-    if fit_loop.epoch_is_complete(trainer) and run.epochs_done + 1 == run.planned_epochs:
-        return True
-    return trainer.global_step == trainer.max_steps

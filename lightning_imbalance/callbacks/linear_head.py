@@ -15,6 +15,7 @@ from lightning_imbalance.nn.modes import evaluating
 from lightning_imbalance.protocols import TunesItsDecision
 
 _SAMPLE, _FEWEST_OF_A_CLASS, _MOST_OF_A_CLASS = 4096, 4, 256
+_MOST_FEATURES = 8192  # their covariance takes 256 MB
 
 
 class UnusableHeadError(Exception):
@@ -32,6 +33,8 @@ class LinearHead:
         layer = None if self.name is None else self._module.get_submodule(self.name)
         if type(layer) is not nn.Linear or layer.bias is None or not layer.weight.requires_grad:
             raise UnusableHeadError("it is not a trainable nn.Linear with a bias")
+        if layer.in_features > _MOST_FEATURES:
+            raise UnusableHeadError(f"it has more than {_MOST_FEATURES:,} inputs")
         self.layer = layer
 
     def weights(self) -> dict[str, Tensor]:

@@ -30,7 +30,8 @@ class Rebalance(Method):
             ``None`` leaves the decision alone.
         power: Examples are drawn in proportion to ``n_c ** -power``. 0 leaves sampling to another callback, or to none.
         class_mean_head: Whether to start an untrained head from the class means of the features.
-        blend: After the last step, move the head this share of the way to the class means of the trained features.
+        blend: After each epoch, move the head this share of the way to the class means, for validation and
+            checkpoints. That takes a pass over a sample, which 0 saves.
         labels: The class id of every row of the loader's data set, if they cannot be found or are slow to read.
         logits: The name of the submodule that returns the logits, if it cannot be found.
     """

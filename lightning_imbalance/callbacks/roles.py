@@ -14,7 +14,7 @@ ROLES = {
     "pressure": "set the selection pressure",
     "sampler": "set the sampling weights",
     "head": "start the head",
-    "blend": "finish the head",
+    "blend": "blend the head",
     "decision": "tune the decision",
     "rows": "choose the labelled rows",
 }

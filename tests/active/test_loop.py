@@ -58,6 +58,12 @@ def test_the_labelled_set_and_the_epoch_grow(strategy):
     assert trainer.max_epochs == 2 and pd.read_csv("picks.csv")["row"].tolist() == picked(loop)
 
 
+@pytest.mark.parametrize(("epochs", "self_training"), [(2, 0), (6, 2)])
+def test_a_round_too_short_to_be_validated_is_refused(epochs, self_training):
+    with pytest.raises(li.ImbalanceError, match="round of 2 epoch"):
+        fit([li.ActiveLearningLoop(self_training=self_training)], max_epochs=epochs, check_val_every_n_epoch=3)
+
+
 def test_ddsud_picks_by_the_papers_score():
     fit([loop := li.DDSUD(**SIZES), watcher := Watches()], Scheduled(), max_epochs=2)
     for number, beta in ((1, 0.9), (2, 0.63)):

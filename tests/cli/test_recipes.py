@@ -18,8 +18,8 @@ CLASSIFIERS_ONLY = {
     "rebalance",
     "rebalance-balanced",
 }
-SPANS = {"easal", "frugal"}
-REFUSED = {"text": IMAGES_ONLY | SPANS, "image": SPANS, "tagging": IMAGES_ONLY | CLASSIFIERS_ONLY}
+TAGGING_ONLY = {"easal", "frugal", "tuned-crf"}
+REFUSED = {"text": IMAGES_ONLY | TAGGING_ONLY, "image": TAGGING_ONLY, "tagging": IMAGES_ONLY | CLASSIFIERS_ONLY}
 
 
 def parse(line):

@@ -1,4 +1,4 @@
-"""The head that Rebalance leaves at the end of a fit."""
+"""The head that Rebalance leaves at the end of an epoch."""
 
 import lightning.pytorch as pl
 import pytest
@@ -26,10 +26,17 @@ def test_it_ends_between_the_trained_head_and_the_class_means(limit):
     assert torch.allclose(blended[3].bias.diff(), (0.75 * plain[3].bias + 0.25 * bias).diff(), atol=1e-2)
 
 
-def test_the_last_validation_sees_the_final_head():
+def test_each_validation_sees_the_head_that_a_fit_would_end_with(said):
     seen = []
     note = pl.callbacks.LambdaCallback(on_validation_start=lambda _, module: seen.append(module.model[3].bias.clone()))
-    assert torch.equal(trained(note, blend=0.5).model[3].bias, seen[-1])
+    trained(note, blend=0.5, max_epochs=3, num_sanity_val_steps=0)
+    assert said().count("of the way to the class means") == 1
+    assert all(torch.equal(trained(blend=0.5, max_epochs=epochs).model[3].bias, seen[epochs - 1]) for epochs in (1, 3))
+
+
+def test_a_very_wide_head_is_left_alone(said):
+    fit([li.Rebalance()], Toy(torch.nn.Sequential(torch.nn.Linear(4, 9000), torch.nn.Linear(9000, 3))), max_epochs=1)
+    assert said().count("more than 8,192 inputs") == 2
 
 
 def test_a_run_that_is_made_longer_goes_on_from_the_trained_head():

@@ -41,7 +41,12 @@ def test_it_beats_plain_training_on_new_data():
 def test_it_applies_all_its_parts_and_says_so(said):
     trainer = fit([rebalance := li.Rebalance()], module := Predicts(learning_rate=0.0))
     assert_followed("ws", module.seen)
-    parts = "size ** -0.5", "'model.3' starts from the class means of 61", "ends 50% of the way", "offsets for"
+    parts = (
+        "size ** -0.5",
+        "'model.3' starts from the class means of 61",
+        "ends each epoch 50% of the way",
+        "offsets for",
+    )
     assert all(part in said() for part in parts)
     raw = module.eval()(X)
     assert balanced_accuracy_score(Y, raw.argmax(1)) > 0.5
