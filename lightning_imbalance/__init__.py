@@ -1,8 +1,87 @@
-"""Class-imbalance methods for PyTorch Lightning.
+"""Class-imbalance methods for PyTorch Lightning. Each public name is imported on first use."""
 
-``__init__.pyi`` lists the public names. Each is imported on first use, so importing the package loads nothing heavy.
-"""
+__lazy_modules__ = [
+    "lightning_imbalance",
+    "lightning_imbalance.callbacks.active_learning",
+    "lightning_imbalance.callbacks.adaptive_sampling",
+    "lightning_imbalance.callbacks.ddsud",
+    "lightning_imbalance.callbacks.history",
+    "lightning_imbalance.callbacks.methods",
+    "lightning_imbalance.callbacks.pressure",
+    "lightning_imbalance.callbacks.rebalance",
+    "lightning_imbalance.callbacks.variance_sampling",
+    "lightning_imbalance.callbacks.wandb_report",
+    "lightning_imbalance.callbacks.warmup",
+    "lightning_imbalance.callbacks.weighted_sampling",
+    "lightning_imbalance.cli.compare",
+    "lightning_imbalance.data.image",
+    "lightning_imbalance.data.tagging",
+    "lightning_imbalance.data.text",
+    "lightning_imbalance.errors",
+    "lightning_imbalance.labelling.datamodules",
+    "lightning_imbalance.modules.image",
+    "lightning_imbalance.modules.tagger",
+    "lightning_imbalance.modules.text",
+    "lightning_imbalance.protocols",
+    "lightning_imbalance.serving.predictor",
+    "lightning_imbalance.serving.storage",
+]
 
-import lazy_loader
+from lightning_imbalance import metrics, nn
+from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
+from lightning_imbalance.callbacks.adaptive_sampling import AdaptiveSampling
+from lightning_imbalance.callbacks.ddsud import DDSUD
+from lightning_imbalance.callbacks.history import PredictionHistory
+from lightning_imbalance.callbacks.methods import SAB, SABI, ActiveBias, RecencyBias
+from lightning_imbalance.callbacks.pressure import SelectionPressure
+from lightning_imbalance.callbacks.rebalance import Rebalance
+from lightning_imbalance.callbacks.variance_sampling import VarianceSampling
+from lightning_imbalance.callbacks.wandb_report import WandbReport
+from lightning_imbalance.callbacks.warmup import AdaptiveWarmup
+from lightning_imbalance.callbacks.weighted_sampling import WeightedSampling
+from lightning_imbalance.cli.compare import compare
+from lightning_imbalance.data.image import ImageDataModule
+from lightning_imbalance.data.tagging import TaggingDataModule
+from lightning_imbalance.data.text import TextDataModule
+from lightning_imbalance.errors import ImbalanceError
+from lightning_imbalance.labelling.datamodules import ImagePoolDataModule, TaggingPoolDataModule, TextPoolDataModule
+from lightning_imbalance.modules.image import ImageClassifier
+from lightning_imbalance.modules.tagger import SequenceTagger
+from lightning_imbalance.modules.text import TextClassifier
+from lightning_imbalance.protocols import BatchScores
+from lightning_imbalance.serving.predictor import Predictor, load
+from lightning_imbalance.serving.storage import export
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "DDSUD",
+    "SAB",
+    "SABI",
+    "ActiveBias",
+    "ActiveLearningLoop",
+    "AdaptiveSampling",
+    "AdaptiveWarmup",
+    "BatchScores",
+    "ImageClassifier",
+    "ImageDataModule",
+    "ImagePoolDataModule",
+    "ImbalanceError",
+    "PredictionHistory",
+    "Predictor",
+    "Rebalance",
+    "RecencyBias",
+    "SelectionPressure",
+    "SequenceTagger",
+    "TaggingDataModule",
+    "TaggingPoolDataModule",
+    "TextClassifier",
+    "TextDataModule",
+    "TextPoolDataModule",
+    "VarianceSampling",
+    "WandbReport",
+    "WeightedSampling",
+    "compare",
+    "export",
+    "load",
+    "metrics",
+    "nn",
+]

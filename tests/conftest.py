@@ -14,6 +14,7 @@ from lightning_imbalance.cli.main import main
 from tests import tiny
 
 torch.set_num_threads(1)
+tiny.preload_for_workers()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Tiny models and data files, built on the spot."""
 
 import csv
+import multiprocessing.forkserver
 import os
 import random
 import subprocess
@@ -24,6 +25,12 @@ def trainer(*callbacks, package=pl, **settings):
     quiet |= {"accelerator": "cpu" if "devices" in settings else ACCELERATOR, "devices": 1}
     saves = any(isinstance(callback, package.callbacks.ModelCheckpoint) for callback in callbacks)
     return package.Trainer(callbacks=list(callbacks), **{"enable_checkpointing": saves, **quiet, **settings})
+
+
+def preload_for_workers():
+    """Have loader workers fork from a process that has imported the tests' data sets, and so Lightning."""
+    multiprocessing.set_forkserver_preload(["tests.sampling.resuming"])
+    multiprocessing.forkserver.ensure_running()
 
 
 def run_python(*args, **options):

@@ -92,6 +92,7 @@ def everything(encoder, ddp):
 
 
 if __name__ == "__main__":
+    tiny.preload_for_workers()
     nodes = int(sys.argv[2])
     ddp = {"strategy": "ddp", "devices": 2 // nodes, "num_nodes": nodes}
     results = {method: sampled(method, **ddp) for method in METHODS}

@@ -157,7 +157,7 @@ def _stored_labels(dataset: Any, path: Path) -> np.ndarray | None:
 def _translate(dataset: Any, rows: Tensor, path: Path, stored: np.ndarray) -> Tensor | None:
     """Learn what each stored value is served as, from one item of each, and check that on others."""
     _, first, inverse = np.unique(stored, return_index=True, return_inverse=True)
-    labels = _load_labels(dataset, rows[first], path)[inverse]
+    labels = _load_labels(dataset, rows[torch.from_numpy(first)], path)[torch.from_numpy(inverse)]
     checked = _spread(torch.arange(len(rows)))
     return labels if torch.equal(labels[checked], _load_labels(dataset, rows[checked], path)) else None
 

@@ -4,14 +4,13 @@ import math
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader
-from typing_extensions import override
 
 from lightning_imbalance.active import STRATEGIES, Strategy
 from lightning_imbalance.active.pool import EXAMPLE, ROUND, Budget, Pool, Unit

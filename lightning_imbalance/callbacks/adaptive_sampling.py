@@ -1,7 +1,8 @@
 """Sampling by uncertainty, blended with a class prior."""
 
+from typing import override
+
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.history import PredictionHistory

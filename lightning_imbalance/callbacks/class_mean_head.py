@@ -1,13 +1,12 @@
 """Sets a classifier's last layer from the class means of its features: wholly at first, and partly after an epoch."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.nn import functional as F
-from typing_extensions import override
 
 from lightning_imbalance.bridge import fit_loop
 from lightning_imbalance.callbacks.coordinator import Coordinator

@@ -1,10 +1,9 @@
 """The prediction history."""
 
-from typing import Literal
+from typing import Literal, override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.bridge.labels import Labels
 from lightning_imbalance.bridge.logits import LogitsExtractor

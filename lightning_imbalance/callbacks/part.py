@@ -1,9 +1,8 @@
 """The two kinds of callback that a user adds: a part, and a whole method made of parts."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, override
 
 from lightning.pytorch import LightningModule, Trainer
-from typing_extensions import override
 
 from lightning_imbalance.bridge.labels import Labels
 from lightning_imbalance.bridge.logits import LogitsExtractor

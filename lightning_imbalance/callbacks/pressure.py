@@ -1,8 +1,6 @@
 """The selection pressure, which says how strongly uncertain examples are preferred."""
 
-from typing import Literal
-
-from typing_extensions import override
+from typing import Literal, override
 
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.history import PredictionHistory

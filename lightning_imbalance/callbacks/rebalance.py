@@ -1,11 +1,10 @@
 """Our recommended method for classifiers."""
 
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.bridge.class_weights import weighted_loss
 from lightning_imbalance.bridge.labels import Labels

@@ -1,7 +1,8 @@
 """The base of every callback that sets sampling weights."""
 
+from typing import override
+
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.bridge.class_weights import weighted_loss
 from lightning_imbalance.callbacks.coordinator import Coordinator

@@ -1,13 +1,12 @@
 """Offsets for the logits, tuned for an objective at each validation."""
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.bridge.class_weights import learnt_prior
 from lightning_imbalance.bridge.fields import Path, usual_label_path

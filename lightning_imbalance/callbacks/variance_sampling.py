@@ -1,7 +1,8 @@
 """Sampling by how much the model's confidence has varied."""
 
+from typing import override
+
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.callbacks.coordinator import Coordinator
 from lightning_imbalance.callbacks.history import PredictionHistory

@@ -1,10 +1,10 @@
 """Per-class tables and plots for Weights & Biases."""
 
 import math
+from typing import override
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
-from typing_extensions import override
 
 from lightning_imbalance.extras import require
 

@@ -1,10 +1,10 @@
 """The warm-up, during which epochs are plainly shuffled."""
 
 import math
+from typing import override
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from typing_extensions import override
 
 from lightning_imbalance.bridge.fit_loop import epochs_within_max_steps
 from lightning_imbalance.callbacks.coordinator import Coordinator

@@ -1,9 +1,9 @@
 """Sampling by class size alone."""
 
 import math
+from typing import override
 
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.bridge.labels import Labels
 from lightning_imbalance.callbacks.coordinator import Coordinator

@@ -2,11 +2,10 @@
 
 import logging
 import warnings
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning_utilities.core import rank_zero
-from typing_extensions import override
 
 from lightning_imbalance.cli.hardware import has_native_bfloat16
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError
@@ -60,7 +59,7 @@ class RecipeCLI(LightningCLI):
     def build(self, config: Any) -> Any:
         """Instantiate a config, letting our own errors out of the one that the parser wraps them in."""
         try:
-            return self.parser.instantiate_classes(config)
+            return self.parser.instantiate(config)
         except (TypeError, ValueError) as error:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, ImbalanceError):
@@ -90,7 +89,6 @@ def _quieten() -> None:
         r".*isinstance\(treespec, LeafSpec\)",
     ):
         warnings.filterwarnings("ignore", advice)
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning")
     rank_zero.log.addFilter(_is_no_advertisement)  # type: ignore[attr-defined]
 
 

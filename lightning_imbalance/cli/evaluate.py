@@ -4,12 +4,11 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser, instantiate_class
 from lightning.pytorch.utilities import rank_zero_info
-from typing_extensions import override
 
 import lightning_imbalance
 from lightning_imbalance.cli import recipes

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -11,7 +11,6 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from typing_extensions import override
 
 from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
 from lightning_imbalance.callbacks.coordinator import Coordinator
@@ -57,7 +56,7 @@ class FitCLI(RecipeCLI):
         for key, value in {"ckpt_path": None, **changes}.items():
             if key in config:
                 config[key] = value
-        return self.parser.dump(config, skip_none=False)
+        return self.parser.dump(config, skip_unset=False)
 
     def prepare(self, folder: RunFolder, wandb_group: str | None = None) -> None:
         """Read the data and build the model. Nothing is written yet."""

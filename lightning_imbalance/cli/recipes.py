@@ -21,7 +21,9 @@ from lightning_imbalance.errors import ConfigurationError
 
 KINDS = ("tasks", "methods", "overlays")
 OWN_KEYS = ("extends", "only_for", "method_options")
-_ROOT = Path(__file__).parents[1] / "recipes"
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has them inside the package, and a checkout beside it.
+_ROOT = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 
 
 @dataclass

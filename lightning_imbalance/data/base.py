@@ -1,10 +1,11 @@
 """What the DataModules of the three tasks share."""
 
 import hashlib
+import multiprocessing
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import pandas as pd
 import torch
@@ -12,7 +13,6 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from typing_extensions import override
 
 from lightning_imbalance.data.classes import class_ids
 from lightning_imbalance.data.files import SPLITS, local_path, split_files
@@ -207,6 +207,8 @@ class SplitDataModule(LightningDataModule):
     def loader(self, split: str) -> DataLoader:
         """Make a split's loader."""
         dataset = self.dataset(split)
+        if self.num_workers:  # or each worker would import torch anew
+            multiprocessing.set_forkserver_preload(["__main__", type(dataset).__module__])
         return DataLoader(
             dataset,
             batch_size=self.batch_size if split == "train" else 2 * self.batch_size,

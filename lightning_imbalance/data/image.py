@@ -4,7 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
-from typing_extensions import override
 
 from lightning_imbalance.data import image_arrays
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import SimilarLabels, check_classes, ordered_names, tidy_labels
 from lightning_imbalance.data.columns import Columns
+from lightning_imbalance.data.datasets import Images
 from lightning_imbalance.data.files import local_path
 from lightning_imbalance.data.hub import hub_images, hub_splits
 from lightning_imbalance.data.image_files import (
@@ -201,25 +201,6 @@ class ImageDataModule(SplitDataModule):
     def _in_order(self, labels: pd.Series) -> list[str]:
         present = set(labels.unique())
         return [name for name in self._known_names if name in present] + ordered_names(present - {*self._known_names})
-
-
-class Images(Dataset):
-    """One split's images: arrays, or files that are decoded when asked for."""
-
-    def __init__(self, sources: list[Any], labels: Tensor | None, classes: list[str], size: int = 0) -> None:
-        self.labels = labels
-        self.classes = classes
-        self._sources = sources
-        self._size = size
-
-    def __len__(self) -> int:
-        return len(self._sources)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        source = self._sources[index]
-        pixels = source if isinstance(source, np.ndarray) else decode_image(source, self._size)
-        extra = {"index": index} if self.labels is None else {"labels": self.labels[index]}
-        return {"images": torch.from_numpy(pixels).permute(2, 0, 1), **extra}
 
 
 def _sources(rows: pd.DataFrame) -> list[Any]:

@@ -1,5 +1,7 @@
 """Image files: finding them in class folders, and decoding them."""
 
+__lazy_modules__ = ["lightning.pytorch.utilities", "lightning_imbalance.data.files", "pandas"]  # not for loader workers
+
 import io
 import warnings
 from pathlib import Path

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pandas as pd
 import torch
 from torch.utils.data import Dataset
-from typing_extensions import override
 
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import SimilarLabels, class_ids, tidy_labels

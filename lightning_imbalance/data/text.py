@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import Dataset
-from typing_extensions import override
 
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import (
@@ -21,12 +20,12 @@ from lightning_imbalance.data.classes import (
     tidy_labels,
 )
 from lightning_imbalance.data.columns import Columns
+from lightning_imbalance.data.datasets import TokenisedTexts
 from lightning_imbalance.data.hub import hub_splits, hub_table
 from lightning_imbalance.data.limits import MAX_LINE
 from lightning_imbalance.data.pan import is_pan_problem, read_pan_problem
 from lightning_imbalance.data.tables import read_table
-from lightning_imbalance.data.tokens import check_vocabulary, encode, padded_tokens, tokenizer_for
-from lightning_imbalance.functional.ragged import starts_of
+from lightning_imbalance.data.tokens import check_vocabulary, encode, tokenizer_for
 
 
 class TextDataModule(SplitDataModule):
@@ -138,35 +137,6 @@ class TextDataModule(SplitDataModule):
     def _read_file(self, path: Path) -> pd.DataFrame:
         table = read_table(path, self.columns.header_names, self.encoding, self.header)
         return self.columns.labelled_rows(table, self.header)
-
-
-class TokenisedTexts(Dataset):
-    """One split's token ids. An item without a label has instead its ``index`` in the input."""
-
-    def __init__(
-        self, ids: Tensor, lengths: Tensor, labels: Tensor | None, order: Tensor, classes: list[str], pad_id: int
-    ) -> None:
-        self.classes = classes
-        self.labels = None if labels is None else labels[order]
-        self.token_counts = lengths[order]
-        self._ids = ids
-        self._bounds = np.stack([starts_of(lengths)[order], lengths.cumsum(0)[order]], axis=1)
-        self.order = order.numpy()
-        self._pad_id = pad_id
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        start, end = self._bounds[index]
-        extra = {"index": torch.tensor(self.order[index])} if self.labels is None else {"labels": self.labels[index]}
-        return {"input_ids": self._ids[start:end], **extra}
-
-    def collate(self, items: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Pad items into a batch."""
-        extra = "index" if self.labels is None else "labels"
-        tokens = padded_tokens([item["input_ids"] for item in items], self._pad_id)
-        return {**tokens, extra: torch.stack([item[extra] for item in items])}
 
 
 def read_texts(path: Path, columns: Columns, encoding: str, header: bool | None) -> pd.DataFrame:

@@ -1,5 +1,7 @@
 """Tokenised texts, stored end to end and padded only when batched."""
 
+__lazy_modules__ = ["lightning.pytorch.utilities"]  # not for loader workers
+
 from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import Any

@@ -2,12 +2,11 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, override
 
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from torch.utils.data import DataLoader
-from typing_extensions import override
 
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import ordered_names
@@ -186,5 +185,5 @@ class TaggingPoolDataModule(PoolDataModule, TaggingDataModule):
 
     @override
     def with_labels(self, rows: pd.DataFrame, labels: list[Any]) -> pd.DataFrame:
-        words, tags = zip(*map(tagged_words, rows["input"], labels), strict=True)
+        words, tags = zip(*map(tagged_words, rows["input"], labels, strict=True), strict=True)
         return describe_sentences(rows.assign(words=list(words), tags=list(tags)))

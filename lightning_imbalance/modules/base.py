@@ -2,12 +2,11 @@
 
 import math
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from typing_extensions import override
 
 from lightning_imbalance.bridge.fit_loop import example_positions, gather_objects
 from lightning_imbalance.errors import ConfigurationError, check_choice

@@ -1,13 +1,12 @@
 """What the text and image classifiers share: the head, the loss, and the correction for the prior."""
 
 import copy
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.nn import functional as F
-from typing_extensions import override
 
 from lightning_imbalance.bridge.loader import PlannedLoader, class_counts_of
 from lightning_imbalance.data.base import SplitDataModule

@@ -1,11 +1,10 @@
 """Image classification."""
 
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from typing_extensions import override
 
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.metrics import Scores

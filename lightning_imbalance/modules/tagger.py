@@ -1,11 +1,10 @@
 """Sequence labelling."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 from torch import Tensor, nn
 from torch.nn import functional as F
-from typing_extensions import override
 
 from lightning_imbalance.data.words import WordRule
 from lightning_imbalance.errors import ConfigurationError, check_choice

@@ -1,10 +1,9 @@
 """Text classification."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.errors import check_choice
 from lightning_imbalance.modules.base import TaskModule

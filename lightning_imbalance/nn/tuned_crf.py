@@ -1,10 +1,10 @@
 """A CRF that decodes for span F1."""
 
 from collections.abc import Sequence
+from typing import override
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.likely_spans import likely_spans

@@ -21,10 +21,10 @@ def draw_attention_maps(images: Tensor, maps: Tensor, titles: list[str], path: s
         row, column = divmod(index, columns)
         plain, overlaid = axes[2 * row : 2 * row + 2, column]
         for axis in (plain, overlaid):
-            axis.imshow(image.expand(3, -1, -1).permute(1, 2, 0), extent=(0, 1, 0, 1))
+            axis.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy(), extent=(0, 1, 0, 1))
         plain.set_title(title if len(title) <= 24 else title[:23] + "…", fontsize=9, parse_math=False)
         heat = overlaid.imshow(
-            attention, "inferno", alpha=0.55, extent=(0, 1, 0, 1), interpolation="bilinear", **limits
+            attention.numpy(), "inferno", alpha=0.55, extent=(0, 1, 0, 1), interpolation="bilinear", **limits
         )
     figure.colorbar(heat, ax=axes, label="attention", shrink=0.8)
     figure.savefig(path, dpi=120)

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,7 +14,6 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from lightning_imbalance.reports.results import in_words
 
-P = ParamSpec("P")
 Colours = dict[str, Any]
 _STYLE = {
     "svg.fonttype": "none",
@@ -34,7 +33,7 @@ def colours_for(methods: Sequence[str]) -> Colours:
     return {method: palette(index % palette.N) for index, method in enumerate(methods)}
 
 
-def as_svg(draw: Callable[P, Figure]) -> Callable[P, str]:
+def as_svg[**P](draw: Callable[P, Figure]) -> Callable[P, str]:
     """Make a function that draws a figure return its markup."""
 
     @wraps(draw)

@@ -85,7 +85,7 @@ def test_scores_agree_with_the_usual_tools():
     expected = [sklearn.log_loss(labels, probabilities), multiclass_calibration_error(probabilities, labels, 2).item()]
     assert list(probability_scores(logits.log_softmax(1), labels).values()) == pytest.approx(expected, abs=1e-6)
     scores = binary_scores(called == 1, labels == 1)
-    (npv, ppv), (specificity, sensitivity), _, _ = sklearn.precision_recall_fscore_support(labels, called)
+    (npv, ppv), (specificity, sensitivity), _, _ = sklearn.precision_recall_fscore_support(labels, called, average=None)
     tn, fp, fn, tp = sklearn.confusion_matrix(labels, called).ravel()
     assert list(scores.values()) == pytest.approx([sensitivity, specificity, ppv, npv, tp, fp, fn, tn])
 

@@ -165,7 +165,7 @@ def test_bad_rows_are_reported_and_the_rest_kept():
         assert cause in messages and cause in describe(Project("labels"))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_corrections_and_disagreements_do_not_depend_on_the_order_of_import(order):
     a, b, c, d = asked("text")
     files = [

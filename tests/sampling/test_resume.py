@@ -1,10 +1,12 @@
 """A resumed run ends exactly as an unbroken one does."""
 
+import multiprocessing
+import os
 import signal
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import Subset, TensorDataset
 
 import lightning_imbalance as li
@@ -55,27 +57,21 @@ def test_resuming_a_run_that_max_steps_cut_short(method, tmp_path):
         assert_same_ending(run(method, seed=99, max_steps=limit, ckpt_path=tmp_path / "cut.ckpt"), run(method))
 
 
-KILLED = """
-import os, signal
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from tests.sampling.resuming import METHODS, run
+def run_until_killed(method):
+    def kill(trainer, *_):
+        if trainer.global_step == 37:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-def kill(trainer, *_):
-    if trainer.global_step == 37:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-for method in METHODS:
-    if not (child := os.fork()):
-        run(method, ModelCheckpoint(".", method, every_n_train_steps=5), LambdaCallback(on_after_backward=kill))
-    print("status", os.waitpid(child, 0)[1])
-"""
+    run(method, ModelCheckpoint(".", method, every_n_train_steps=5), LambdaCallback(on_after_backward=kill))
 
 
-def test_a_killed_run_resumes_from_its_last_checkpoint():
-    assert tiny.finish(tiny.run_python("-c", KILLED)).count(f"status {signal.SIGKILL:d}\n") == len(METHODS)
-    for method in METHODS:
-        assert torch.load(f"{method}.ckpt", weights_only=True)["global_step"] == 35
-        assert_same_ending(run(method, seed=99, ckpt_path=f"{method}.ckpt"), run(method))
+def test_a_killed_run_resumes_from_its_last_checkpoint(method):
+    process = multiprocessing.Process(target=run_until_killed, args=(method,))
+    process.start()
+    process.join(120)
+    assert process.exitcode == -signal.SIGKILL
+    assert torch.load(f"{method}.ckpt", weights_only=True)["global_step"] == 35
+    assert_same_ending(run(method, seed=99, ckpt_path=f"{method}.ckpt"), run(method))
 
 
 @pytest.mark.parametrize(

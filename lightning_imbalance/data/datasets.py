@@ -1,0 +1,60 @@
+"""The data sets of texts and images. Loader workers import this module, so it loads no Lightning."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lightning_imbalance.data.image_files import decode_image
+from lightning_imbalance.data.tokens import padded_tokens
+from lightning_imbalance.functional.ragged import starts_of
+
+
+class Images(Dataset):
+    """One split's images: arrays, or files that are decoded when asked for."""
+
+    def __init__(self, sources: list[Any], labels: Tensor | None, classes: list[str], size: int = 0) -> None:
+        self.labels = labels
+        self.classes = classes
+        self._sources = sources
+        self._size = size
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        source = self._sources[index]
+        pixels = source if isinstance(source, np.ndarray) else decode_image(source, self._size)
+        extra = {"index": index} if self.labels is None else {"labels": self.labels[index]}
+        return {"images": torch.from_numpy(pixels).permute(2, 0, 1), **extra}
+
+
+class TokenisedTexts(Dataset):
+    """One split's token ids. An item without a label has instead its ``index`` in the input."""
+
+    def __init__(
+        self, ids: Tensor, lengths: Tensor, labels: Tensor | None, order: Tensor, classes: list[str], pad_id: int
+    ) -> None:
+        self.classes = classes
+        self.labels = None if labels is None else labels[order]
+        self.token_counts = lengths[order]
+        self._ids = ids
+        self._bounds = np.stack([starts_of(lengths)[order], lengths.cumsum(0)[order]], axis=1)
+        self.order = order.numpy()
+        self._pad_id = pad_id
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        start, end = self._bounds[index]
+        extra = {"index": torch.tensor(self.order[index])} if self.labels is None else {"labels": self.labels[index]}
+        return {"input_ids": self._ids[start:end], **extra}
+
+    def collate(self, items: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Pad items into a batch."""
+        extra = "index" if self.labels is None else "labels"
+        tokens = padded_tokens([item["input_ids"] for item in items], self._pad_id)
+        return {**tokens, extra: torch.stack([item[extra] for item in items])}
