@@ -8,9 +8,9 @@ from benchmarks.timing import compare, timed
 from lightning_imbalance import DDSUD
 from lightning_imbalance.active.pool import Pool
 from lightning_imbalance.active.query import Query
-from lightning_imbalance.bridge.fit_loop import to_device
-from lightning_imbalance.callbacks.coordinator import Coordinator
-from lightning_imbalance.nn.modes import evaluating
+from lightning_imbalance.callbacks.coordinator import run_of
+from lightning_imbalance.core.modes import evaluating
+from lightning_imbalance.integration.fit_loop import to_device
 
 
 class Measure(pl.Callback):
@@ -18,8 +18,8 @@ class Measure(pl.Callback):
         self.loop = loop
 
     def on_train_start(self, trainer, model):
-        run = Coordinator.of(trainer)
-        loader, pool = run.loader, Pool(run.plan.available, self.loop.budget, self.loop.picks)
+        run = run_of(trainer)
+        loader, pool = run.loading.planned, Pool(run.plan.available, self.loop.budget, self.loop.picks)
         rows = pool.unlabelled()[pool.tokens[pool.unlabelled()].argsort(descending=True)].split(2 * loader.batch_size)
         batches = [
             to_device(trainer, loader.collate_fn([loader.dataset[row] for row in part.tolist()])) for part in rows
@@ -30,7 +30,7 @@ class Measure(pl.Callback):
                 for batch in batches:
                     model.encoder(batch)
 
-        query = Query(trainer, loader, run.plan, None, number=1)
+        query = Query(trainer, run.plan, run.score, number=1)
         ours = timed(lambda: query.rank(pool, self.loop.strategy))
         what = "Scoring a pool with DDSUD, 5% labelled"
         self.row = compare(what, "the encoder's forward pass over the pool", ours, timed(bare), 5, "time")

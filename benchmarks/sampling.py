@@ -9,18 +9,18 @@ from torchsampler import ImbalancedDatasetSampler
 from benchmarks.timing import compare, in_own_process, now, timed
 from benchmarks.workloads import long_tailed_labels
 from lightning_imbalance import PredictionHistory
-from lightning_imbalance.bridge.loader import PlannedLoader
-from lightning_imbalance.bridge.plan import Plan, Sharding
-from lightning_imbalance.bridge.sightings import Sightings
-from lightning_imbalance.bridge.training_set import TrainingSet
 from lightning_imbalance.cli.memory import keep_freed_memory
+from lightning_imbalance.core.plan import SamplingPlan, Sharding
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.functional.sampling import class_prior_probabilities, gini, sabi_probabilities
+from lightning_imbalance.integration.loader import PlannedLoader
+from lightning_imbalance.integration.predictions import EpochPredictions
 
 SIZE, BATCH, WINDOW = 1_000_000, 256, 10
 
 
 def plan_for(size, classes):
-    return Plan(TrainingSet(torch.arange(size), long_tailed_labels(size, classes)), Sharding(BATCH), 1.0, seed=0)
+    return SamplingPlan(Targets(torch.arange(size), long_tailed_labels(size, classes)), Sharding(BATCH), 1.0, seed=0)
 
 
 class Update:
@@ -37,16 +37,16 @@ class Update:
 
     def record_an_epoch(self):
         plan = self.plan
-        self.sightings = Sightings(plan.examples, plan.order, plan.sharding, track_confidence=False)
-        self.sightings.num_classes = self.classes
+        self.recorded = EpochPredictions(plan.examples, plan.order, plan.sharding, track_confidence=False)
+        self.recorded.num_classes = self.classes
         labels = plan.examples.labels[plan.order]
         for index, batch in enumerate(zip(self._guesses(labels).split(BATCH), labels.split(BATCH), strict=True)):
-            self.sightings._pending.append((index, *batch, None))
+            self.recorded._pending.append((index, *batch, None))
 
     def close_it(self):
         plan = self.plan
-        self.sightings.gather(SimpleNamespace(world_size=1))
-        self.history.add(self.sightings, WINDOW)
+        self.recorded.gather(SimpleNamespace(world_size=1))
+        self.history.add(self.recorded, WINDOW)
         uncertainty = self.history.uncertainty(SimpleNamespace(plan=plan))
         plan.draws_per_class(plan.num_batches)
         share = gini(plan.examples.class_counts)

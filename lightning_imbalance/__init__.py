@@ -2,18 +2,19 @@
 
 __lazy_modules__ = [
     "lightning_imbalance",
-    "lightning_imbalance.callbacks.active_learning",
-    "lightning_imbalance.callbacks.adaptive_sampling",
-    "lightning_imbalance.callbacks.ddsud",
-    "lightning_imbalance.callbacks.history",
-    "lightning_imbalance.callbacks.methods",
-    "lightning_imbalance.callbacks.pressure",
-    "lightning_imbalance.callbacks.rebalance",
-    "lightning_imbalance.callbacks.variance_sampling",
+    "lightning_imbalance.callbacks.active.ddsud",
+    "lightning_imbalance.callbacks.active.loop",
+    "lightning_imbalance.callbacks.rebalance.callback",
+    "lightning_imbalance.callbacks.sampling.adaptive_sampling",
+    "lightning_imbalance.callbacks.sampling.history",
+    "lightning_imbalance.callbacks.sampling.methods",
+    "lightning_imbalance.callbacks.sampling.pressure",
+    "lightning_imbalance.callbacks.sampling.variance_sampling",
+    "lightning_imbalance.callbacks.sampling.warmup",
+    "lightning_imbalance.callbacks.sampling.weighted_sampling",
     "lightning_imbalance.callbacks.wandb_report",
-    "lightning_imbalance.callbacks.warmup",
-    "lightning_imbalance.callbacks.weighted_sampling",
     "lightning_imbalance.cli.compare",
+    "lightning_imbalance.core.protocols",
     "lightning_imbalance.data.image",
     "lightning_imbalance.data.tagging",
     "lightning_imbalance.data.text",
@@ -22,24 +23,24 @@ __lazy_modules__ = [
     "lightning_imbalance.modules.image",
     "lightning_imbalance.modules.tagger",
     "lightning_imbalance.modules.text",
-    "lightning_imbalance.protocols",
     "lightning_imbalance.serving.predictor",
     "lightning_imbalance.serving.storage",
 ]
 
 from lightning_imbalance import metrics, nn
-from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
-from lightning_imbalance.callbacks.adaptive_sampling import AdaptiveSampling
-from lightning_imbalance.callbacks.ddsud import DDSUD
-from lightning_imbalance.callbacks.history import PredictionHistory
-from lightning_imbalance.callbacks.methods import SAB, SABI, ActiveBias, RecencyBias
-from lightning_imbalance.callbacks.pressure import SelectionPressure
-from lightning_imbalance.callbacks.rebalance import Rebalance
-from lightning_imbalance.callbacks.variance_sampling import VarianceSampling
+from lightning_imbalance.callbacks.active.ddsud import DDSUD
+from lightning_imbalance.callbacks.active.loop import ActiveLearningLoop
+from lightning_imbalance.callbacks.rebalance.callback import Rebalance
+from lightning_imbalance.callbacks.sampling.adaptive_sampling import AdaptiveSampling
+from lightning_imbalance.callbacks.sampling.history import PredictionHistory
+from lightning_imbalance.callbacks.sampling.methods import SAB, SABI, ActiveBias, RecencyBias
+from lightning_imbalance.callbacks.sampling.pressure import SelectionPressure
+from lightning_imbalance.callbacks.sampling.variance_sampling import VarianceSampling
+from lightning_imbalance.callbacks.sampling.warmup import AdaptiveWarmup
+from lightning_imbalance.callbacks.sampling.weighted_sampling import WeightedSampling
 from lightning_imbalance.callbacks.wandb_report import WandbReport
-from lightning_imbalance.callbacks.warmup import AdaptiveWarmup
-from lightning_imbalance.callbacks.weighted_sampling import WeightedSampling
 from lightning_imbalance.cli.compare import compare
+from lightning_imbalance.core.protocols import BatchScores
 from lightning_imbalance.data.image import ImageDataModule
 from lightning_imbalance.data.tagging import TaggingDataModule
 from lightning_imbalance.data.text import TextDataModule
@@ -48,7 +49,6 @@ from lightning_imbalance.labelling.datamodules import ImagePoolDataModule, Taggi
 from lightning_imbalance.modules.image import ImageClassifier
 from lightning_imbalance.modules.tagger import SequenceTagger
 from lightning_imbalance.modules.text import TextClassifier
-from lightning_imbalance.protocols import BatchScores
 from lightning_imbalance.serving.predictor import Predictor, load
 from lightning_imbalance.serving.storage import export
 

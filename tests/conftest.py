@@ -14,7 +14,11 @@ from lightning_imbalance.cli.main import main
 from tests import tiny
 
 torch.set_num_threads(1)
-tiny.preload_for_workers()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    tiny.preload_for_workers()
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,8 @@ def saved_results():
     return [torch.load(f"rank-{rank}.pt", weights_only=True) for rank in (0, 1)]
 
 
-def assert_one_plan(ranks):
-    for method in METHODS:
+def assert_one_plan(ranks, methods=METHODS):
+    for method in methods:
         (first, first_state), (second, second_state) = (results[method] for results in ranks)
         assert first_state == second_state
         whole = {e: [seen for pair in zip(first[e], second[e], strict=True) for seen in pair] for e in first}
@@ -31,7 +31,7 @@ def test_two_processes(encoder, subtests):
         assert all(ranks[0]["trained", index] == ranks[1]["trained", index] for index in range(3))
     with subtests.test("a resumed run ends as an unbroken one"):
         for results in ranks:
-            for key in ((method, name) for method in (*METHODS, "rebalance") for name in two_ranks.RESUMED):
+            for key in ((method, name) for method in METHODS for name in two_ranks.RESUMED):
                 assert_same_ending(*results[key])
     with subtests.test("scores equal one device's"):
         assert all(data.rows["split"].eq("test").sum() % 2 for _, data in two_ranks.tasks(encoder))
@@ -53,3 +53,10 @@ def test_two_torchrun_nodes(encoder):
     for node in nodes:
         tiny.finish(node)
     assert_one_plan(saved_results())
+
+
+@pytest.mark.parametrize("method", ["sabi", "rebalance"])
+def test_ddp_spawn(method):
+    module = two_ranks.spawned(method)
+    assert_one_plan([torch.load(f"{method}-{rank}.pt") for rank in (0, 1)], [method])
+    torch.testing.assert_close(torch.load(f"spawned/{method}.ckpt")["state_dict"], module.state_dict())

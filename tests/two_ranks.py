@@ -7,6 +7,7 @@ import os
 import sys
 
 import torch
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch.utils.data import TensorDataset
 
 import lightning_imbalance as li
@@ -60,8 +61,8 @@ def rebalanced_with_fixed_weights(encoder, **settings):
     model, data = tasks(encoder)[0]
     model.hparams.update(learning_rate=0.0, head_learning_rate=0.0)
     tiny.trainer(li.Rebalance(), max_epochs=1, **settings).fit(model, data)
-    fit([rebalance := li.Rebalance()], stranger := Toy(learning_rate=0.0), max_epochs=1, **settings)
-    parts = model.head.bias, model.rule.offset, stranger.model[3].bias, rebalance.offsets
+    fit([li.Rebalance()], users := Toy(learning_rate=0.0), max_epochs=1, **settings)
+    parts = model.head.bias, model.rule.offset, users.model[3].bias
     return torch.cat(parts).tolist()
 
 
@@ -74,7 +75,7 @@ def sampled(method, **settings):
 
 def everything(encoder, ddp):
     results = {"evaluated": evaluate(encoder, **ddp), "picks": picks_with_fixed_weights(encoder, **ddp)}
-    for method in (*METHODS, "rebalance"):
+    for method in METHODS:
         unbroken = resuming.run(method, *resuming.savers(method), **ddp)
         for workers, name in zip((0, 1, 0), RESUMED, strict=True):
             resumed = resuming.run(method, seed=9, workers=workers, ckpt_path=f"{method}/{name}.ckpt", **ddp)
@@ -89,6 +90,28 @@ def everything(encoder, ddp):
     except li.ImbalanceError as error:
         results["refusal"] = str(error)
     return results
+
+
+class Reports(Callback):
+    """Under ddp_spawn, only files and the final weights come back from the ranks."""
+
+    def on_train_end(self, trainer, module):
+        torch.save(
+            {self.method: (dict(module.seen), resuming.plain(module.state_dict()))},
+            f"{self.method}-{trainer.global_rank}.pt",
+        )
+
+
+def spawned(method):
+    (reports := Reports()).method = method
+    saver = ModelCheckpoint("spawned", method, save_weights_only=True)
+    fit(
+        [*METHODS[method](), reports, saver],
+        module := Toy(),
+        strategy="ddp_spawn",
+        devices=2,
+    )
+    return module
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lightning_imbalance.active.strategy import Strategy, word_probabilities
+from lightning_imbalance.core.protocols import BatchScores
 from lightning_imbalance.functional.active import entropy, token_uncertainty
-from lightning_imbalance.protocols import BatchScores
 
 
 class Random(Strategy):

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from lightning_imbalance.active.strategy import Strategy, word_probabilities
-from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.core.protocols import UNLABELLED, BatchScores
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.active import densest_spans, entropy
 from lightning_imbalance.functional.tags import type_ids
-from lightning_imbalance.protocols import UNLABELLED, BatchScores
 
 _LONGEST_SPAN = 48
 _PSEUDO_COUNT = 5
@@ -37,7 +37,7 @@ class Frugal(Strategy):
         """Give the same strategy without span queries."""
         return Frugal(self.overhead, self.rarity, spans=False)
 
-    def begin_query(self, labelled: TrainingSet) -> None:
+    def begin_query(self, labelled: Targets) -> None:
         """Weight each tag by the rarity of its type."""
         if labelled.lengths is not None:
             types = type_ids(labelled.names)

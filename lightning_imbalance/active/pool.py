@@ -7,10 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.core.protocols import UNLABELLED
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.functional.ragged import concatenated_ranges, starts_of
-from lightning_imbalance.protocols import UNLABELLED
 
 Unit = Literal["examples", "tokens"]
 ROUND, EXAMPLE, START, END = range(4)
@@ -63,7 +63,7 @@ class Pool:
         has_label: Marks the picks that were answered, if not all were. The others are paid for, and not trained on.
     """
 
-    def __init__(self, available: TrainingSet, budget: Budget, picks: Tensor, has_label: Tensor | None = None) -> None:
+    def __init__(self, available: Targets, budget: Budget, picks: Tensor, has_label: Tensor | None = None) -> None:
         if budget.unit == "tokens" and available.tokens is None:
             raise ConfigurationError("A budget in tokens needs text from one of our DataModules. Count examples.")
         self.picks = picks
@@ -78,11 +78,11 @@ class Pool:
         free = torch.ones(len(self.tokens), dtype=torch.bool)
         return free.index_fill_(0, self.picks[:, EXAMPLE], False).nonzero()[:, 0]
 
-    def labelled(self) -> TrainingSet:
+    def labelled(self) -> Targets:
         """Give what training may use, in the order of the data set."""
         return self.revealed().select(self.answered[:, EXAMPLE].sort().values)
 
-    def revealed(self) -> TrainingSet:
+    def revealed(self) -> Targets:
         """Give all examples, with :data:`UNLABELLED` in place of every label that has not been given."""
         available, (_, asked, starts, ends) = self._available, self.answered.T
         if available.lengths is not None:

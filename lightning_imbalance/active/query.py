@@ -1,28 +1,24 @@
 """Ranks the pool with the current model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_imbalance.active.pool import EXAMPLE, Pool
 from lightning_imbalance.active.strategy import Strategy
-from lightning_imbalance.bridge.fit_loop import gather_objects
-from lightning_imbalance.bridge.logits import Origin
-from lightning_imbalance.bridge.plan import Plan
-from lightning_imbalance.bridge.scoring import score_examples
-from lightning_imbalance.bridge.seeding import derive_seed, seeded_generator
+from lightning_imbalance.core.plan import SamplingPlan
+from lightning_imbalance.core.protocols import BatchScores
+from lightning_imbalance.core.seeding import derive_seed, seeded_generator
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.active import blend, diversity, unit_vectors
-from lightning_imbalance.nn.modes import evaluating
-from lightning_imbalance.protocols import BatchScores
-
-T = TypeVar("T")
+from lightning_imbalance.integration.fit_loop import gather_objects
+from lightning_imbalance.integration.scoring import trial
 
 
 def shuffled_pool(pool: Pool, seed: int, number: int) -> Tensor:
@@ -39,9 +35,8 @@ class Query:
     """
 
     trainer: Trainer
-    loader: DataLoader
-    plan: Plan
-    origin: Origin | None
+    plan: SamplingPlan
+    score: Callable[[list[Targets], list[int]], Iterable[tuple[BatchScores, Any]]]
     number: int
 
     def rank(self, pool: Pool, strategy: Strategy) -> tuple[Tensor, Tensor | None]:
@@ -64,14 +59,14 @@ class Query:
         batches = self.each_batch(examples, lambda _, scores: scores.decisions().tolist())
         return [row for batch in batches for row in batch]
 
-    def each_batch(self, examples: Tensor, summarise: Callable[[Tensor, BatchScores], T]) -> list[T]:
+    def each_batch[T](self, examples: Tensor, summarise: Callable[[Tensor, BatchScores], T]) -> list[T]:
         """Score ``examples``, and give every rank what ``summarise`` makes of each batch of them, in order."""
         batches = examples.split(2 * self.plan.sharding.batch_size)
         own = range(self.trainer.global_rank, len(batches), self.trainer.world_size)
         seeds = [derive_seed(self.plan.seed, "pool", self.number, index) for index in own]
         chosen = [self.plan.available.select(batches[index]) for index in own]
-        with evaluating(self.trainer.lightning_module):
-            scored = score_examples(self.trainer, self.loader, chosen, seeds, self.origin)
+        with trial(self.trainer):
+            scored = self.score(chosen, seeds)
             summaries = [summarise(batches[index], scores) for index, (scores, _) in zip(own, scored, strict=True)]
         ranks = gather_objects(self.trainer, move_data_to_device(summaries, torch.device("cpu")))
         return [ranks[index % len(ranks)][index // len(ranks)] for index in range(len(batches))]

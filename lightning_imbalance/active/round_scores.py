@@ -10,19 +10,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_imbalance.active.pool import EXAMPLE, Pool
-from lightning_imbalance.bridge.fields import field_at, usual_label_path
-from lightning_imbalance.bridge.logits import Origin
-from lightning_imbalance.bridge.scoring import batches_on_device, score_batch
-from lightning_imbalance.bridge.sightings import label_column
-from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.core.adapter import ModelAdapter
+from lightning_imbalance.core.protocols import UNLABELLED
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import some_of
+from lightning_imbalance.integration.scoring import batches_on_device, evaluation_step, trial
 from lightning_imbalance.metrics import ClassificationScores, SpanScores
-from lightning_imbalance.nn.modes import evaluating
-from lightning_imbalance.protocols import UNLABELLED
 from lightning_imbalance.reports.spreadsheet import write_csv
 
 
-def labelled_so_far(pool: Pool, examples: TrainingSet, names: list[str]) -> dict[str, float]:
+def labelled_so_far(pool: Pool, examples: Targets, names: list[str]) -> dict[str, float]:
     """Count what has been paid for, and the examples of each class or the spans of each type (DDSUD's Table 2)."""
     labelled = pool.labelled()
     spent: dict[str, float] = {"labelled_examples": len(labelled)}
@@ -32,22 +29,23 @@ def labelled_so_far(pool: Pool, examples: TrainingSet, names: list[str]) -> dict
         )
     if examples.tokens is not None:
         spent["labelled_tokens"] = pool.tokens_spent()
-    if examples.lengths is not None:
+    if examples.are_tags:
         counts = dict(zip(names[1:], labelled.span_counts[1:].tolist(), strict=True))
     else:
         counts = dict.fromkeys(names, 0) | dict(zip(names, labelled.class_counts.tolist(), strict=False))
     return spent | {f"labelled/{name}": count for name, count in counts.items()}
 
 
-def scores_on(loader: DataLoader, trainer: Trainer, origin: Origin | None, examples: TrainingSet) -> dict[str, float]:
+def scores_on(loader: DataLoader, trainer: Trainer, adapter: ModelAdapter, examples: Targets) -> dict[str, float]:
     """Score the module on a test loader in the middle of a fit. Every rank scores all of it."""
     metric: Any = None
     module = trainer.lightning_module
-    with evaluating(module), getattr(module, "full_precision", trainer.precision_plugin.test_step_context)():
+    with trial(trainer), getattr(module, "full_precision", trainer.precision_plugin.test_step_context)():
         for batch in batches_on_device(trainer, loader, len(loader)):
-            labels = field_at(batch, usual_label_path(batch))
-            scores = score_batch(trainer, batch, origin)
-            if examples.lengths is not None:
+            labels = adapter.labels_in(batch, examples.are_tags)
+            assert labels is not None
+            scores = adapter.score(module, evaluation_step(trainer), batch)
+            if examples.are_tags:
                 if metric is None:
                     metric = SpanScores(examples.names, sync_on_compute=False).to(labels.device)
                 metric.update(scores.decisions(), labels)
@@ -55,7 +53,7 @@ def scores_on(loader: DataLoader, trainer: Trainer, origin: Origin | None, examp
                 if metric is None:
                     names = list(map(str, range(scores.logits.shape[1])))
                     metric = ClassificationScores(names, sync_on_compute=False).to(labels.device)
-                metric.update(scores.logits, label_column(labels).long())
+                metric.update(scores.logits, labels)
     return {f"test/{name}": value for name, value in metric.scores().overall.items()}
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from lightning_imbalance.active.pool import EXAMPLE, Pool
 from lightning_imbalance.active.query import Query, shuffled_pool
 from lightning_imbalance.active.strategy import word_probabilities
-from lightning_imbalance.bridge.training_set import TrainingSet
-from lightning_imbalance.protocols import UNLABELLED, BatchScores
+from lightning_imbalance.core.protocols import UNLABELLED, BatchScores
+from lightning_imbalance.core.targets import Targets
 
 _CONFIDENCE = 0.8  # above a half, so that no two sure tags contradict each other
 _SENTENCES_PER_LABELLED = 8  # bounds the cost, however large the pool
@@ -26,7 +26,7 @@ def model_labels(query: Query, pool: Pool) -> dict[str, Tensor]:
     return {"examples": examples, "tags": torch.cat(tags).int()}
 
 
-def with_model_labels(available: TrainingSet, examples: Tensor, tags: Tensor) -> TrainingSet:
+def with_model_labels(available: Targets, examples: Tensor, tags: Tensor) -> Targets:
     """Make what :func:`model_labels` gave into a set to train on."""
     return replace(available.select(examples), labels=tags.long(), is_model_labelled=True)
 

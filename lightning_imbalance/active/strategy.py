@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_imbalance.bridge.training_set import TrainingSet
-from lightning_imbalance.protocols import BatchScores
+from lightning_imbalance.core.protocols import BatchScores
+from lightning_imbalance.core.targets import Targets
 
 
 class Strategy:
@@ -22,7 +22,7 @@ class Strategy:
         """Give the strategy to use where people label, who are asked about whole items."""
         return self
 
-    def begin_query(self, labelled: TrainingSet) -> None:
+    def begin_query(self, labelled: Targets) -> None:
         """Take note of what has been labelled so far, before the pool is scored."""
 
     def uncertainty(self, scores: BatchScores) -> Tensor:

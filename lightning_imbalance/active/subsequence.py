@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_imbalance.active.strategy import Strategy, word_probabilities
+from lightning_imbalance.core.protocols import BatchScores
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.functional.active import ends_uncertainty, pointer_spans, span_means, token_uncertainty
-from lightning_imbalance.protocols import BatchScores
 
 Subsequence = Literal["pointer", "ends", "sentence"]
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # the two Callback classes are twins, but their annotations n
 else:
     from pytorch_lightning import Callback as TwinCallback
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 class PortableCallback(Callback, TwinCallback):
@@ -26,9 +26,9 @@ def versioned(**state: Any) -> dict[str, Any]:
 
 def unversioned(state: dict[str, Any]) -> dict[str, Any]:
     """Check the stamp of :func:`versioned` and take it off."""
-    if state.get("format") != STATE_FORMAT:
+    if state.get("format") not in range(1, STATE_FORMAT + 1):
         raise ConfigurationError(
             f"The checkpoint's callback state has format {state.get('format')}, but this version of "
-            f"lightning-imbalance reads format {STATE_FORMAT}. Upgrade lightning-imbalance."
+            f"lightning-imbalance reads up to format {STATE_FORMAT}. Upgrade lightning-imbalance."
         )
     return {key: value for key, value in state.items() if key != "format"}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_imbalance.bridge.plan import Sharding
+from lightning_imbalance.core.plan import Sharding
 from lightning_imbalance.errors import DataError
 
 
@@ -22,8 +22,9 @@ class Progress:
         labels_digest: Identifies the training rows and their labels.
         content_digest: Identifies a few of the items, if they are not random.
         layout: The batch size and the number of ranks.
-        origin: Where the module's logits were found.
-        sightings: The open epoch's predictions.
+        adapter: What an inspection found out about a user's module.
+        weights_are_final: Whether an active round has ended with its best weights, which hold their decision.
+        predictions: The open epoch's predictions.
         validated: The metrics of the open epoch's latest validation, which Lightning does not save.
     """
 
@@ -37,9 +38,15 @@ class Progress:
     labels_digest: str | None = None
     content_digest: str | None = None
     layout: list[int] = field(default_factory=list)
-    origin: dict[str, Any] | None = None
-    sightings: dict[str, Any] | None = None
+    adapter: dict[str, Any] | None = None
+    weights_are_final: bool = False
+    predictions: dict[str, Any] | None = None
     validated: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, saved: dict[str, Any]) -> "Progress":
+        """Read a saved one. Format 1 had another name for the predictions, and a finding that is now made anew."""
+        return cls(**{"predictions" if key == "sightings" else key: saved[key] for key in saved if key != "origin"})
 
     def seed(self, rank: int = 0) -> int:
         """Give a rank's seed for this round. A round's training does not depend on how long earlier ones took."""
@@ -48,7 +55,7 @@ class Progress:
     def close_epoch(self) -> None:
         """Move on to the next epoch."""
         self.epoch += 1
-        self.batches, self.sightings, self.validated = 0, None, {}
+        self.batches, self.predictions, self.validated = 0, None, {}
 
     def has_other_data(self, labels_digest: str, content_digest: str | None) -> bool:
         """Tell whether the run so far was on different data."""

@@ -15,17 +15,17 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
-from lightning_imbalance.callbacks.rebalance import Rebalance
+from lightning_imbalance.callbacks.active.loop import ActiveLearningLoop
+from lightning_imbalance.callbacks.rebalance.callback import Rebalance
 from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.fit import FitCLI
 from lightning_imbalance.cli.run_folder import RunFolder
+from lightning_imbalance.cli.study import Job, claim, plan_jobs, run_jobs
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError, check_choice
 from lightning_imbalance.labelling.datamodules import PoolDataModule
 from lightning_imbalance.reports.page import terminal_summary, write_report
 from lightning_imbalance.reports.results import Results
-from lightning_imbalance.study.study import Job, claim, plan_jobs, run_jobs
 
 METHODS = ("uniform", "oversample", "sabi")
 _ADJUSTMENT = "model.init_args.logit_adjustment"

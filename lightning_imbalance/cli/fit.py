@@ -12,9 +12,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_imbalance.callbacks.active_learning import ActiveLearningLoop
-from lightning_imbalance.callbacks.coordinator import Coordinator
-from lightning_imbalance.callbacks.tuned_decision import TunedDecision
+from lightning_imbalance.callbacks.active.loop import ActiveLearningLoop
+from lightning_imbalance.callbacks.coordinator import run_of
+from lightning_imbalance.callbacks.rebalance.callback import Rebalance
+from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.callbacks.wandb_report import WandbReport
 from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.base import RecipeCLI
@@ -74,7 +75,7 @@ class FitCLI(RecipeCLI):
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=resumed, weights_only=True)
             cost = {"fit_seconds": round(time.perf_counter() - started, 1), "peak_megabytes": peak_megabytes()}
             if path := self._best.best_model_path or self._last.best_model_path:
-                self.folder.write_hard_examples(Coordinator.of(self.trainer), self.datamodule)
+                self.folder.write_hard_examples(run_of(self.trainer), self.datamodule)
                 self._report(path, cost, verbose)
                 self._repeat_next_step()
             elif self.trainer.global_step and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -112,10 +113,10 @@ class FitCLI(RecipeCLI):
         if self._has_test_data():
             [tested] = self.trainer.test(self.model, None, path, verbose, self.datamodule, weights_only=True)
         if self.trainer.is_global_zero:
-            checkpoint, run = read_checkpoint(path), Coordinator.of(self.trainer)
+            checkpoint, run = read_checkpoint(path), run_of(self.trainer)
             after_warmup = None
-            if run is not None and "warmup" in run.roles:
-                after_warmup = checkpoint["callbacks"][run.state_key]["progress"]["weighted_batches"] > 0
+            if run is not None and "warmup" in run.parts:
+                after_warmup = checkpoint["callbacks"]["Coordinator"]["progress"]["weighted_batches"] > 0
             run_facts = {
                 "monitor": self.config["monitor"],
                 "after_warmup": after_warmup,
@@ -124,12 +125,13 @@ class FitCLI(RecipeCLI):
             facts = {**tested, **run_facts, **facts}
             self.folder.finish(checkpoint, self.model, self.datamodule, facts, self._tuning_notes(run))
 
-    def _tuning_notes(self, run: Coordinator | None) -> list[str]:
-        if run is None or (decision := run.find(TunedDecision)) is None or self.model.hparams.get("target"):
+    def _tuning_notes(self, run: Run | None) -> list[str]:
+        objective = getattr(run and run.find(Rebalance), "objective", None)
+        if run is None or objective is None or self.model.hparams.get("target"):
             return []
-        scores = "its validation scores are" if decision.head is None else f"rebalance/val_{decision.objective} is"
+        scores = "its validation scores are" if run.adapter.rule else f"rebalance/val_{objective} is"
         notes = [f"Rebalance tunes its decision on validation data, so {scores} cross-fitted."]
-        objective, judged = decision.objective, self.config["monitor"].removeprefix("val/")
+        judged = self.config["monitor"].removeprefix("val/")
         if judged != objective and judged in EXPECTED_TAU:
             recipe = "rebalance" if judged == "macro_f1" else "rebalance-balanced"
             notes.append(
@@ -140,7 +142,7 @@ class FitCLI(RecipeCLI):
 
     def _repeat_next_step(self) -> None:
         """The test's output has pushed what a labelling run said out of sight."""
-        run = Coordinator.of(self.trainer)
+        run = run_of(self.trainer)
         if (loop := run and run.find(ActiveLearningLoop)) and loop.next_step:
             rank_zero_info(f"\n{loop.next_step}")
 

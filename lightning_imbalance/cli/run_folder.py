@@ -11,8 +11,8 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
-from lightning_imbalance.callbacks.coordinator import Coordinator
-from lightning_imbalance.callbacks.history import PredictionHistory
+from lightning_imbalance.callbacks.run import Run
+from lightning_imbalance.callbacks.sampling.history import PredictionHistory
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.modules.base import CHECKPOINT_KEY, TaskModule
 from lightning_imbalance.reports.hard_examples import hard_examples
@@ -50,9 +50,9 @@ class RunFolder(SavedRun):
         rank_zero_info(f"Run folder: {self.path}")
 
     @rank_zero_only
-    def write_hard_examples(self, run: Coordinator | None, data: Any) -> None:
+    def write_hard_examples(self, run: Run | None, data: Any) -> None:
         """Write what a classifier's prediction history says at the end of training, if one was kept."""
-        if run is None or not isinstance(data, SplitDataModule) or run.plan.examples.lengths is not None:
+        if run is None or not isinstance(data, SplitDataModule) or run.plan.examples.are_tags:
             return
         if (history := run.find(PredictionHistory)) is not None and history.predictions is not None:
             rows = data.served_rows("train").iloc[run.plan.examples.rows.numpy()]

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_imbalance.data.limits import MAX_CLASSES
+from lightning_imbalance.core.targets import MAX_CLASSES
 from lightning_imbalance.errors import DataError, some_of
 
 SimilarLabels = Literal["refuse", "merge", "keep"]

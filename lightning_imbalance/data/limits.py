@@ -7,7 +7,6 @@ from lightning_imbalance.errors import DataError
 
 MAX_LINE = 16_000_000  # characters
 MAX_SENTENCE = 100_000  # words
-MAX_CLASSES = 1_000_000
 MAX_SHEET_CELLS = 100_000_000
 MAX_UNPACKED_GIB = {".npz": 64, ".xlsx": 4}
 

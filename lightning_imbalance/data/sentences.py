@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from lightning_imbalance.core.protocols import UNLABELLED
 from lightning_imbalance.data.tokens import encode, padded_tokens
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.ragged import concatenated_ranges, length_mask, starts_of
-from lightning_imbalance.protocols import UNLABELLED
 
 _MAX_PIECES = 32  # of one word. Only the first is read; the others are context.
 

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch.utils.data import Dataset
 
+from lightning_imbalance.core.protocols import UNLABELLED
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import SimilarLabels, class_ids, tidy_labels
 from lightning_imbalance.data.columns import Columns
@@ -24,7 +25,6 @@ from lightning_imbalance.data.text import comparable_text, read_texts
 from lightning_imbalance.data.tokens import check_vocabulary, tokenizer_for
 from lightning_imbalance.data.words import WordRule, as_bio, text_and_offsets
 from lightning_imbalance.errors import ConfigurationError, DataError
-from lightning_imbalance.protocols import UNLABELLED
 
 
 class TaggingDataModule(SplitDataModule):

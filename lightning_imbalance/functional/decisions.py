@@ -7,9 +7,37 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 from torch import Tensor
+from torch.nn import functional as F
 
 Target = Literal["sensitivity", "specificity", "precision"]
+
 _MOST_LOGITS = 5_000_000  # beyond this, a sample calibrates as well
+
+
+def helpful_calibration(logits: Tensor, labels: Tensor, correction: Tensor, log_prior: Tensor) -> tuple[float, Tensor]:
+    """Give :func:`fit_calibration` if it lowers the held-out log loss by over a standard error, or "no change"."""
+    if (stride := math.ceil(logits.numel() / _MOST_LOGITS)) > 1:
+        by_class = labels.argsort(stable=True)[::stride]
+        logits, labels = logits[by_class], labels[by_class]
+    logits, correction, log_prior = (values.detach().cpu().double() for values in (logits, correction, log_prior))
+    labels, count = labels.cpu(), 5 if len(labels) < 1000 else 2
+    folds, gains = stratified_folds(labels, count), torch.zeros(len(labels), dtype=torch.float64)
+    for held_out in (folds == fold for fold in range(count) if len(labels) >= count):
+        scale, bias = fit_calibration(logits[~held_out], labels[~held_out], correction, log_prior)
+        before, after = (
+            F.cross_entropy(own + correction, labels[held_out], reduction="none")
+            for own in (logits[held_out], scale * logits[held_out] + bias)
+        )
+        gains[held_out] = before - after
+    gains *= _weights(labels, log_prior)
+    if len(labels) >= count and gains.mean() > gains.std() / math.sqrt(len(gains)):
+        return fit_calibration(logits, labels, correction, log_prior)
+    return 1.0, torch.zeros(len(log_prior))
+
+
+def stratified_folds(labels: Tensor, count: int) -> Tensor:
+    """Deal the rows into folds, class by class and in turn, so that the smallest classes are spread as well."""
+    return labels.argsort(stable=True).argsort() % count
 
 
 def fit_calibration(logits: Tensor, labels: Tensor, correction: Tensor, log_prior: Tensor) -> tuple[float, Tensor]:
@@ -18,13 +46,7 @@ def fit_calibration(logits: Tensor, labels: Tensor, correction: Tensor, log_prio
     The bias is a multiple of ``log_prior`` plus a term for each class. Gaussian priors keep all of them near
     "no change" where the data is thin. Examples are weighted so that the classes have the shares of ``log_prior``.
     """
-    if (stride := math.ceil(logits.numel() / _MOST_LOGITS)) > 1:
-        by_class = labels.argsort(stable=True)[::stride]
-        logits, labels = logits[by_class], labels[by_class]
-    logits, correction, log_prior = (values.detach().cpu().double() for values in (logits, correction, log_prior))
-    labels = labels.cpu()
-    weights = (log_prior.exp() / torch.bincount(labels, minlength=len(log_prior)))[labels]
-    weights *= len(labels) / weights.sum()
+    weights, doubt = _weights(labels, log_prior), _doubt(labels)
     precisions = torch.tensor([1.0, 1.0] + [4.0] * len(log_prior), dtype=torch.float64)
 
     def unpack(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,9 +56,10 @@ def fit_calibration(logits: Tensor, labels: Tensor, correction: Tensor, log_prio
         values = torch.from_numpy(point)
         scale, bias = unpack(values)
         log_probabilities = (scale * logits + correction + bias).log_softmax(1)
-        loss = -log_probabilities.gather(1, labels[:, None])[:, 0] @ weights + precisions @ values.square() / 2
-        errors = log_probabilities.exp_()
-        errors[torch.arange(len(labels)), labels] -= 1
+        surprise = -torch.lerp(log_probabilities.gather(1, labels[:, None])[:, 0], log_probabilities.mean(1), doubt)
+        loss = surprise @ weights + precisions @ values.square() / 2
+        errors = log_probabilities.exp_().sub_(doubt / len(log_prior))
+        errors[torch.arange(len(labels)), labels] -= 1 - doubt
         by_class = weights @ errors
         gradient = torch.cat(
             [(scale * weights @ (errors * logits).sum(1))[None], (by_class @ log_prior)[None], by_class]
@@ -47,6 +70,16 @@ def fit_calibration(logits: Tensor, labels: Tensor, correction: Tensor, log_prio
     best = minimize(objective, np.zeros(len(precisions)), jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-8)
     scale, bias = unpack(torch.from_numpy(best.x))
     return float(scale), bias.float()
+
+
+def _weights(labels: Tensor, log_prior: Tensor) -> Tensor:
+    weights = (log_prior.exp() / torch.bincount(labels, minlength=len(log_prior)))[labels]
+    return weights / weights.mean()
+
+
+def _doubt(labels: Tensor) -> float:
+    """Laplace's rule of succession, as in Platt scaling: rows without an error do not show that there are none."""
+    return 2 / (len(labels) + 2)
 
 
 def fit_threshold(scores: Tensor, is_positive: Tensor, target: Target, value: float) -> float:

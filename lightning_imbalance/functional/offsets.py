@@ -5,6 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lightning_imbalance.functional.decisions import stratified_folds
+
 Objective = Literal["macro_f1", "balanced_accuracy"]
 # With calibrated probabilities, taking off the whole prior is best for balanced accuracy. F1 wants some precision too.
 EXPECTED_TAU: dict[str, float] = {"macro_f1": 0.5, "balanced_accuracy": 1.0}
@@ -43,14 +45,14 @@ def tune_offset(
         scores = objective_scores(decisions[:, rows], labels[rows], len(log_prior), objective)
         return (evidence * scores / 2 - (_STEPS / _TAU_DEVIATION) ** 2 / 2).softmax(0) @ taus
 
-    folds = labels.argsort(stable=True).argsort() % _FOLDS
+    folds = stratified_folds(labels, _FOLDS)
     held_out_taus = torch.stack([tuned(folds != fold) for fold in range(_FOLDS)])[folds]
     cross_fitted = (corrected - held_out_taus[:, None] * log_prior).argmax(1)
     return correction - tuned(folds >= 0) * log_prior, cross_fitted
 
 
 def objective_scores(decisions: Tensor, labels: Tensor, num_classes: int, objective: Objective) -> Tensor:
-    """Score each row of decisions, over the classes that occur in ``labels``.
+    """Score each row of decisions as scikit-learn does. Macro F1 also counts a class that is only predicted.
 
     Example:
         >>> objective_scores(torch.tensor([[0, 0, 0], [0, 1, 1]]), torch.tensor([0, 0, 1]), 2, "balanced_accuracy")
@@ -61,4 +63,4 @@ def objective_scores(decisions: Tensor, labels: Tensor, num_classes: int, object
     hits = blank.scatter_add(1, decisions, (decisions == labels).float())
     predicted = blank.scatter_add(1, decisions, torch.ones(decisions.shape))
     per_class = hits / support if objective == "balanced_accuracy" else 2 * hits / (support + predicted)
-    return per_class[:, support > 0].mean(1)
+    return per_class.nanmean(1)

@@ -8,17 +8,20 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_imbalance.bridge.fit_loop import example_positions, gather_objects
+from lightning_imbalance.core.adapter import ModelAdapter
+from lightning_imbalance.core.protocols import UNLABELLED, BatchScores
+from lightning_imbalance.core.statistics import HoldsStatistics
 from lightning_imbalance.errors import ConfigurationError, check_choice
+from lightning_imbalance.integration.averaging import save_averaged_weights
+from lightning_imbalance.integration.fit_loop import example_positions, gather_objects
 from lightning_imbalance.metrics import Scores
-from lightning_imbalance.protocols import UNLABELLED, BatchScores
 
 CHECKPOINT_KEY = "lightning_imbalance"
 CHECKPOINT_FORMAT = 1
 Schedule = Literal["linear", "cosine", "constant"]
 
 
-class TaskModule(LightningModule):
+class TaskModule(LightningModule, HoldsStatistics):
     """The base of the task modules.
 
     Args:
@@ -61,6 +64,10 @@ class TaskModule(LightningModule):
     def score_batch(self, batch: Any) -> BatchScores:
         """Give the logits and embedding of a batch, without reading its labels."""
         raise NotImplementedError
+
+    def model_adapter(self) -> ModelAdapter:
+        """Tell the callbacks where the head and the decision rule are."""
+        return ModelAdapter(len(self.class_names))
 
     def evaluate_batch(self, batch: Any) -> dict[str, Tensor]:
         """Give tensors with a row for each example of the batch: its ``loss``, and all that the scores need."""
@@ -181,6 +188,7 @@ class TaskModule(LightningModule):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        save_averaged_weights(self.trainer, checkpoint)
         validated = dict(self.scores["val"].overall) if "val" in self.scores else {}
         checkpoint[CHECKPOINT_KEY] = {"format": CHECKPOINT_FORMAT, "task": self.task, "val": validated}
         checkpoint["hyper_parameters"] = {**self.hparams, **self.rebuild_arguments()}

@@ -5,22 +5,22 @@ from typing import Any, override
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_imbalance.bridge.loader import PlannedLoader, class_counts_of
+from lightning_imbalance.core.adapter import ModelAdapter
+from lightning_imbalance.core.decision import DecisionRule
+from lightning_imbalance.core.protocols import BatchScores
+from lightning_imbalance.core.statistics import padded_counts, prior_aware_layers
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, DataError, check_choice
-from lightning_imbalance.functional.offsets import Objective, expected_offset
-from lightning_imbalance.functional.priors import log_prior
+from lightning_imbalance.integration.loader import PlannedLoader, class_counts_of
 from lightning_imbalance.metrics import ClassificationScores, Scores
 from lightning_imbalance.metrics.decisions import probability_scores
 from lightning_imbalance.modules.base import TaskModule
 from lightning_imbalance.modules.operating_point import OperatingPoint
-from lightning_imbalance.nn.decision import DecisionRule
 from lightning_imbalance.nn.heads import HEADS
 from lightning_imbalance.nn.losses import LOSSES
-from lightning_imbalance.protocols import BatchScores
 
 
 class Classifier(TaskModule):
@@ -70,9 +70,8 @@ class Classifier(TaskModule):
         self.needs_class_counts = loss not in ("cross-entropy", "focal") or logit_adjustment != 0
         self.operating_point = OperatingPoint.of(self.class_names, positive_class, target)
         self.rule = DecisionRule(len(class_names))
-        self._objective: Objective | None = None
         for name in ("class_counts", "drawn_counts"):
-            self.register_buffer(name, torch.zeros(len(class_names)))
+            self.register_statistic(name, torch.zeros(len(class_names)))
 
     def add_head(self, width: int) -> None:
         """Put the chosen head on features of this width."""
@@ -89,21 +88,17 @@ class Classifier(TaskModule):
 
     def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
         """Take the examples in each class, and the draws that each can expect in this epoch."""
-        missing = len(self.class_names) - len(counts)
         if counts[len(self.class_names) :].any():
             raise DataError(f"The data has {len(counts)} classes, but the model has {len(self.class_names)}.")
-        self.class_counts.copy_(F.pad(counts, (0, missing)))
-        self.drawn_counts.copy_(F.pad(drawn, (0, missing)))
-        self.loss.set_class_counts(self.class_counts, self.drawn_counts)
+        self.class_counts.copy_(padded_counts(counts, len(self.class_names)))
+        self.drawn_counts.copy_(padded_counts(drawn, len(self.class_names)))
+        for layer in prior_aware_layers(self):
+            layer.set_class_counts(self.class_counts, self.drawn_counts)
         self._follow_the_prior()
 
-    def learnt_prior(self) -> Tensor:
-        """Give the class shares, up to a factor, that the draws and the loss teach."""
-        return self.loss.learnt_prior(self.drawn_counts)
-
-    def tune_for(self, objective: Objective | None) -> None:
-        """Have each validation of a fit tune the decision's offset, in place of ``logit_adjustment``."""
-        self._objective = None if self.hparams["target"] else objective
+    @override
+    def model_adapter(self) -> ModelAdapter:
+        return ModelAdapter(len(self.class_names), rule="rule", heads=["head"] * (type(self.head) is nn.Linear))
 
     @override
     def forward(self, batch: Any) -> Tensor:
@@ -122,7 +117,9 @@ class Classifier(TaskModule):
             return
         if (counts := class_counts_of(self.trainer.train_dataloader)) is not None:
             self.set_class_counts(*counts)
-        elif self.needs_class_counts and not self.class_counts.any():
+        elif self.class_counts.any():  # they were set by hand, or came with a checkpoint
+            self.set_class_counts(self.class_counts, self.drawn_counts)
+        elif self.needs_class_counts:
             raise ConfigurationError(
                 "This method needs the size of each class, which cannot be read from a custom sampler or an iterable "
                 "data set. Call `module.set_class_counts(counts, drawn)` before `fit`."
@@ -158,17 +155,14 @@ class Classifier(TaskModule):
         point = None if trainer.sanity_checking or trainer.fast_dev_run else self.operating_point  # type: ignore[attr-defined]
         if point is not None:
             point.check_split(stage, {self.class_names[label] for label in labels.unique()})
-        cross_fitted = None
         if self.may_tune:
             self._follow_the_prior()
             self.rule.calibrate(logits, labels)
             if point is not None:
                 point.fit(self.rule, logits, labels)
-            if self._objective is not None:
-                cross_fitted = self.rule.tune(logits, labels, self.class_counts, self._objective)
         rule = copy.deepcopy(self.rule).cpu()
         calibrated, raw = rule.log_probabilities(logits), logits.log_softmax(1)
-        classes = rule.decide(logits) if cross_fitted is None else cross_fitted
+        classes = rule.held_out_decisions(logits, labels, self.class_counts) if self.may_tune else rule.decide(logits)
         metric = ClassificationScores(self.class_names, sync_on_compute=False)
         metric.update(calibrated, labels, classes)
         scores = metric.scores(self.class_counts)
@@ -218,8 +212,6 @@ class Classifier(TaskModule):
             self.rule.adjust_logits(self.hparams["logit_adjustment"], self.class_counts)
 
     def _follow_the_prior(self) -> None:
-        self.rule.set_priors(self.class_counts, self.learnt_prior())
-        if self._objective is None:
+        self.rule.set_priors(self.class_counts, self.loss.learnt_prior(self.drawn_counts))
+        if self.rule.objective is None:
             self.adjust_logits()
-        elif not self.rule.offset.any():  # until a validation tunes it
-            self.rule.offset.copy_(expected_offset(self.rule.correction, log_prior(self.class_counts), self._objective))

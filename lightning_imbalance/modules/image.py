@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_imbalance.core.modes import evaluating
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.metrics import Scores
 from lightning_imbalance.metrics.pre_classifier import add_pre_classifier_scores
@@ -13,7 +14,6 @@ from lightning_imbalance.modules.classifier import Classifier
 from lightning_imbalance.nn.attention import CBAM, FrequencyAwareAttention
 from lightning_imbalance.nn.image_encoder import ImageEncoder
 from lightning_imbalance.nn.image_transform import Flip, ImageTransform
-from lightning_imbalance.nn.modes import evaluating
 
 
 class ImageClassifier(Classifier):
@@ -65,12 +65,6 @@ class ImageClassifier(Classifier):
         self.add_head(self.encoder.width)  # before the attention, so that a seed gives every method the same head
         self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
         self.needs_class_counts |= attention == "fsa"
-
-    @override
-    def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
-        super().set_class_counts(counts, drawn)
-        if isinstance(self.attention, FrequencyAwareAttention):
-            self.attention.set_class_counts(self.class_counts)
 
     @override
     def embed(self, batch: Any) -> Tensor:

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_imbalance.core.decision import DecisionRule, check_target
 from lightning_imbalance.errors import ConfigurationError, DataError, check_choice
 from lightning_imbalance.functional.decisions import examples_to_support
 from lightning_imbalance.metrics import Scores
 from lightning_imbalance.metrics.decisions import binary_scores
-from lightning_imbalance.nn.decision import DecisionRule, check_target
 
 
 @dataclass(frozen=True)

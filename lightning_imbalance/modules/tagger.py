@@ -6,6 +6,7 @@ from typing import Any, Literal, override
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_imbalance.core.protocols import BatchScores
 from lightning_imbalance.data.words import WordRule
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.functional.tags import span_types
@@ -15,7 +16,6 @@ from lightning_imbalance.nn.crf import CRF
 from lightning_imbalance.nn.heads import IndependentTags
 from lightning_imbalance.nn.text_encoder import TextEncoder
 from lightning_imbalance.nn.tuned_crf import TunedCRF
-from lightning_imbalance.protocols import BatchScores
 
 _MASKED_SHARE = 0.15
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_imbalance.core.statistics import PriorAware, padded_counts
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.functional.priors import frequency_weights
 
@@ -70,11 +71,12 @@ class CBAM(nn.Module):
         return Attended(_in_layout_of(features, grid * attention), attention)
 
 
-class FrequencyAwareAttention(nn.Module):
+class FrequencyAwareAttention(PriorAware):
     """WSFSA's attention, ``F' = F + gamma * w * (A * F)``, where w is larger for rarer classes.
 
     In training, w is the true class's weight. In evaluation it is the expectation under a pre-classifier, whose
-    logits are returned so that they can be trained. Call :meth:`set_class_counts` before training.
+    logits are returned so that they can be trained. Our callbacks give it the class counts. Without one, call
+    :meth:`set_class_counts` before training.
 
     Args:
         channels: Those of the features.
@@ -118,11 +120,11 @@ class FrequencyAwareAttention(nn.Module):
         self.pre_classifier = nn.Sequential(nn.Linear(channels, hidden), nn.ReLU(), nn.Linear(hidden, num_classes))
         self.gamma = nn.Parameter(torch.tensor(float(gamma)))
         self.alpha = nn.Parameter(torch.full((num_classes,), float(alpha))) if learn_alpha else alpha
-        self.register_buffer("class_counts", torch.ones(num_classes))
+        self.register_statistic("class_counts", torch.ones(num_classes))
 
-    def set_class_counts(self, counts: Tensor) -> None:
+    def set_class_counts(self, counts: Tensor, drawn: Tensor | None = None) -> None:
         """Take the number of training examples in each class."""
-        self.class_counts.copy_(counts)
+        self.class_counts.copy_(padded_counts(counts, len(self.class_counts)))
 
     def class_weights(self) -> Tensor:
         """Give each class's weight, the largest being 1."""

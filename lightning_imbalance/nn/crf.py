@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lightning_imbalance.core.protocols import UNLABELLED
 from lightning_imbalance.errors import ConfigurationError, DataError
 from lightning_imbalance.functional import crf
 from lightning_imbalance.functional.tags import allowed_transitions
-from lightning_imbalance.protocols import UNLABELLED
 
 
 class CRF(nn.Module):

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_imbalance.protocols import UNLABELLED
+from lightning_imbalance.core.protocols import UNLABELLED
 
 
 class CosineHead(nn.Linear):

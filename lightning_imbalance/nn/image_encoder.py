@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_imbalance.core.modes import evaluating
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.extras import require
 from lightning_imbalance.nn.attention import as_grid
-from lightning_imbalance.nn.modes import evaluating
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
 

@@ -1,14 +1,18 @@
 """Classification losses. Those that correct for the prior use the classes' shares as drawn, so they correct it once."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_imbalance.core.statistics import PriorAware, padded_counts
+from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.priors import class_balanced_weights, ldam_margins, log_prior
 
 
-class PriorAwareLoss(nn.Module):
+class PriorAwareLoss(PriorAware):
     """Cross-entropy, and the base of the other losses.
+
+    Those that need the class counts get them from our callbacks. Without one, call :meth:`set_class_counts`.
 
     Args:
         num_classes: The number of classes.
@@ -20,24 +24,34 @@ class PriorAwareLoss(nn.Module):
 
     shift: Tensor
     emphasis: Tensor
+    lacks_counts = False
 
     def __init__(self, num_classes: int, label_smoothing: float = 0.0) -> None:
         super().__init__()
         self.label_smoothing = label_smoothing
         self.progress = 0.0
-        self.register_buffer("shift", torch.zeros(num_classes), persistent=False)
-        self.register_buffer("emphasis", torch.ones(num_classes), persistent=False)
+        self.register_statistic("shift", torch.zeros(num_classes), persistent=False)
+        self.register_statistic("emphasis", torch.ones(num_classes), persistent=False)
 
-    def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
-        """Take the examples in each class, and the draws that each can expect in an epoch."""
-
-    def learnt_prior(self, drawn: Tensor) -> Tensor:
-        """Give the class shares, up to a factor, that a model trained with this loss comes to assume."""
-        return drawn
+    def set_class_counts(self, counts: Tensor, drawn: Tensor | None = None) -> None:
+        """Take the examples in each class, and the draws that each can expect in an epoch if those differ."""
+        self.lacks_counts = False
+        self._follow(*(padded_counts(own, len(self.shift)) for own in (counts, counts if drawn is None else drawn)))
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Give the batch's mean loss."""
-        return self._per_example(logits.float(), labels).mean()
+        if self.lacks_counts and self.training:
+            raise ConfigurationError(
+                f"{type(self).__name__} needs the size of each class. Call its `set_class_counts(counts)` before "
+                "training, or keep it as an attribute of your module and add one of this package's callbacks."
+            )
+        return self._mean(self._per_example(logits.float(), labels), labels)
+
+    def _follow(self, counts: Tensor, drawn: Tensor) -> None:
+        pass
+
+    def _mean(self, losses: Tensor, labels: Tensor) -> Tensor:
+        return losses.mean()
 
     def _per_example(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)
@@ -59,8 +73,9 @@ class FocalLoss(PriorAwareLoss):
 class BalancedSoftmaxLoss(PriorAwareLoss):
     """Cross-entropy of ``logits + log prior``, which leaves the logits themselves free of the prior."""
 
-    def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
-        """Take the examples in each class, and the draws that each can expect in an epoch."""
+    lacks_counts = True
+
+    def _follow(self, counts: Tensor, drawn: Tensor) -> None:
         self.shift.copy_(log_prior(drawn))
 
     def learnt_prior(self, drawn: Tensor) -> Tensor:
@@ -74,6 +89,8 @@ class BalancedSoftmaxLoss(PriorAwareLoss):
 class ClassBalancedLoss(PriorAwareLoss):
     """Cross-entropy weighted by ``(1 - beta) / (1 - beta ** n_c)``, from the share ``start`` of the training on."""
 
+    lacks_counts = True
+
     def __init__(
         self, num_classes: int, label_smoothing: float = 0.0, beta: float = 0.9999, start: float = 0.0
     ) -> None:
@@ -81,20 +98,18 @@ class ClassBalancedLoss(PriorAwareLoss):
         self.beta = beta
         self.start = start
 
-    def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
-        """Take the examples in each class, and the draws that each can expect in an epoch."""
+    def _follow(self, counts: Tensor, drawn: Tensor) -> None:
         self.emphasis.copy_(class_balanced_weights(drawn, self.beta))
 
     def learnt_prior(self, drawn: Tensor) -> Tensor:
         """Give the drawn shares, times the weights once they apply."""
-        return drawn * self.emphasis if self.progress >= self.start else drawn
+        return drawn * self.emphasis.to(drawn) if self.progress >= self.start else drawn
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Give the batch's weighted mean loss."""
+    def _mean(self, losses: Tensor, labels: Tensor) -> Tensor:
         if self.progress < self.start:
-            return super().forward(logits, labels)
+            return losses.mean()
         weights = self.emphasis[labels]
-        return (self._per_example(logits.float(), labels) * weights).sum() / weights.sum()
+        return (losses * weights).sum() / weights.sum()
 
 
 class LDAMLoss(ClassBalancedLoss):
@@ -119,9 +134,9 @@ class LDAMLoss(ClassBalancedLoss):
         self.max_margin = max_margin
         self.scale = scale
 
-    def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
+    def _follow(self, counts: Tensor, drawn: Tensor) -> None:
         """Set the margins from the examples, since repeats add no evidence, and the weights from the draws."""
-        super().set_class_counts(counts, drawn)
+        super()._follow(counts, drawn)
         self.shift.copy_(-self.scale * ldam_margins(counts, self.max_margin))
 
     def _per_example(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -6,18 +6,19 @@ from typing import override
 import torch
 from torch import Tensor
 
+from lightning_imbalance.core.protocols import UNLABELLED
+from lightning_imbalance.core.statistics import HoldsStatistics
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.likely_spans import likely_spans
 from lightning_imbalance.functional.tags import span_bounds
 from lightning_imbalance.nn.crf import CRF
-from lightning_imbalance.protocols import UNLABELLED
 
 _TEMPERATURES = torch.tensor([1.0, 1.5, 2.0, 3.0])
 _THRESHOLDS = torch.linspace(0.5, 0.1, 9)  # for calibrated probabilities, the best is half of the F1 that it gives
 _FOLDS = 5
 
 
-class TunedCRF(CRF):
+class TunedCRF(CRF, HoldsStatistics):
     """Trains as a :class:`CRF` does, but decodes to the spans whose probability passes a threshold.
 
     The best path leaves out a span that is likely to be there but whose bounds are in doubt, since ``O`` is then the
@@ -39,8 +40,8 @@ class TunedCRF(CRF):
         self.tag_names = list(tag_names)
         if "O" not in self.tag_names:
             raise ConfigurationError("A tuned CRF needs the tag O, for the words of the spans that it leaves out.")
-        self.register_buffer("temperature", torch.tensor(1.0))
-        self.register_buffer("threshold", torch.tensor(0.3))
+        self.register_statistic("temperature", torch.tensor(1.0))
+        self.register_statistic("threshold", torch.tensor(0.3))
 
     @override
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:

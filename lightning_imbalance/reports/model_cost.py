@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.utils.benchmark import Timer
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_imbalance.nn.modes import evaluating
+from lightning_imbalance.core.modes import evaluating
 
 
 def model_cost(model: nn.Module, batch: Tensor) -> dict[str, float | str]:

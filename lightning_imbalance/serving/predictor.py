@@ -11,11 +11,11 @@ from torch import nn
 from tqdm.auto import tqdm
 
 import lightning_imbalance
+from lightning_imbalance.core.modes import evaluating
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.words import spans_in_text
 from lightning_imbalance.errors import ConfigurationError, some_of
 from lightning_imbalance.modules.base import TaskModule, in_input_order
-from lightning_imbalance.nn.modes import evaluating
 from lightning_imbalance.reports.predictions import class_table
 from lightning_imbalance.serving.storage import DATA_CLASSES, read_checkpoint, restore_module
 

@@ -2,3 +2,4 @@
 extends: image
 data:
   class_path: lightning_imbalance.ImagePoolDataModule
+  prior_init_args: keep

@@ -2,3 +2,4 @@
 extends: tagging
 data:
   class_path: lightning_imbalance.TaggingPoolDataModule
+  prior_init_args: keep

@@ -2,3 +2,4 @@
 extends: text
 data:
   class_path: lightning_imbalance.TextPoolDataModule
+  prior_init_args: keep

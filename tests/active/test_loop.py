@@ -1,4 +1,4 @@
-"""The loop on a stranger's classifier."""
+"""The loop on a user's classifier."""
 
 import copy
 

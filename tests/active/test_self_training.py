@@ -7,8 +7,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_imbalance as li
 from lightning_imbalance.active import self_training
-from lightning_imbalance.callbacks.coordinator import Coordinator
-from lightning_imbalance.protocols import BatchScores
+from lightning_imbalance.callbacks.coordinator import run_of
+from lightning_imbalance.core.protocols import BatchScores
 from tests import tiny
 from tests.active.test_tasks import SIZES, tag
 from tests.functional.test_crf import BIO, BIOES, all_paths, random_crf
@@ -40,7 +40,7 @@ def test_the_last_round_asks_for_nothing_and_keeps_the_given_labels(encoder, hea
     before, last = pd.read_csv("rounds.csv").iloc[-2:].to_dict("records")
     assert (before["epochs"], last["epochs"]) == (2, 3) and loop.picks[:, 0].max() == before["round"]
     assert all(before[name] == last[name] for name in last if name.startswith("labelled"))
-    plan = Coordinator.of(trainer).plan
+    plan = run_of(trainer).plan
     assert (plan.examples.labels >= 0).sum() == last["labelled_tokens"] + last["model_labelled_tokens"]
     assert last["model_labelled_tokens"] > 100 and last["test/span_f1"] > 0.5
     for _, example, start, end in loop.picks:
@@ -56,7 +56,7 @@ def test_hidden_tags_stay_hidden_when_the_model_is_sure_of_every_word(encoder, m
         seen.extend(batch["labels"][batch["mask"]].tolist() if loop.guesses else ())
 
     trainer = tag(encoder, loop, LambdaCallback(on_train_batch_start=note), head="softmax")
-    guessed, true = loop.guesses["tags"].tolist(), Coordinator.of(trainer).plan.available.labels.tolist()
+    guessed, true = loop.guesses["tags"].tolist(), run_of(trainer).plan.available.labels.tolist()
     assert min(guessed) >= 0 and sorted(seen) == sorted(guessed) != sorted(true)
 
 
@@ -78,9 +78,7 @@ def test_tokens_are_masked_in_the_last_round_only(encoder):
 @pytest.mark.parametrize(("budget", "sentences"), [(3, [3, 27]), (80, [80])])
 def test_the_pool_is_sampled_if_large_and_skipped_if_all_labelled(encoder, budget, sentences):
     sizes = []
-    note = LambdaCallback(
-        on_train_epoch_end=lambda trainer, _: sizes.append(len(Coordinator.of(trainer).plan.examples))
-    )
+    note = LambdaCallback(on_train_epoch_end=lambda trainer, _: sizes.append(len(run_of(trainer).plan.examples)))
     tag(encoder, li.ActiveLearningLoop("random", budget, 1, budget, self_training=2), note)
     assert sizes[::2] == sentences
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_imbalance import BatchScores, active
-from lightning_imbalance.bridge.training_set import TrainingSet
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.functional.active import blend, diversity, pointer_spans, unit_vectors
 from lightning_imbalance.nn import CRF
 
@@ -89,7 +89,7 @@ def test_a_classifiers_example_is_one_word(name):
 def test_frugal_against_trying_every_span(scores, spans):
     tags = torch.tensor([0] * 27 + [1, 2, 2, -100])
     strategy = active.Frugal(overhead=1.5, rarity=0.5, spans=spans)
-    strategy.begin_query(TrainingSet(torch.arange(1), tags, torch.tensor([31]), ["O", "B-PER", "I-PER"]))
+    strategy.begin_query(Targets(torch.arange(1), tags, torch.tensor([31]), ["O", "B-PER", "I-PER"]))
     best = []
     for rows in sentences(scores.decoder.marginals(scores.logits, scores.mask), scores.mask):
         doubt = [entropy([row]) * (row[0] + (1 - row[0]) * (32 / 8) ** 0.5) for row in rows]

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import lightning_imbalance as li
+from lightning_imbalance.core.targets import MAX_CLASSES
 from lightning_imbalance.data import limits
 from lightning_imbalance.data.classes import tidy_labels
 from lightning_imbalance.data.tokens import encode, tokenizer_for
@@ -33,7 +34,7 @@ def test_a_sentence():
 
 def test_the_classes():
     with pytest.raises(li.ImbalanceError, match="1,000,001 different labels"):
-        tidy_labels(pd.Series(np.arange(limits.MAX_CLASSES + 1)), "refuse")
+        tidy_labels(pd.Series(np.arange(MAX_CLASSES + 1)), "refuse")
 
 
 @pytest.mark.parametrize("text", ["[" * 200_000, '{"text": "a", "label": ' + "1" * 9000 + "}"], ids=["deep", "digits"])

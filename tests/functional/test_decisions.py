@@ -4,6 +4,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 from sklearn import metrics as sklearn
+from torch.nn import functional as F
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from lightning_imbalance import ImbalanceError, nn
@@ -47,8 +48,26 @@ def test_a_known_prior_is_undone_without_any_data():
 
 def test_a_few_separable_examples_do_not_make_it_certain():
     rule = nn.DecisionRule(2)
-    rule.calibrate(torch.tensor([[1.0, 0], [0, 1]] * 2), torch.tensor([0, 1] * 2))
-    assert 0.7 < rule.log_probabilities(torch.tensor([[1.0, 0]])).exp()[0, 0] < 0.95
+    rule.calibrate(torch.tensor([[1.0, 0], [0, 1]] * 10), torch.tensor([0, 1] * 10))
+    assert 0.8 < rule.log_probabilities(torch.tensor([[1.0, 0]])).exp()[0, 0] < 0.96
+
+
+def test_little_validation_data_leaves_good_probabilities_good():
+    (x, labels), rises = sample(5000), []
+    for _ in range(30):
+        rule, (few, own) = nn.DecisionRule(3), sample(51)
+        rule.set_priors(NATURAL * 1000, NATURAL * 1000)
+        rule.calibrate(posterior(few, NATURAL).log(), own)
+        before = posterior(x, NATURAL).log()
+        rises.append(float(F.nll_loss(rule.log_probabilities(before), labels) - F.nll_loss(before, labels)))
+    assert np.mean(rises) < 0.004 and np.median(rises) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("ending", [torch.nn.Sigmoid(), torch.nn.Softmax(1)])
+def test_a_model_that_gives_probabilities_is_refused(ending):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1 + isinstance(ending, torch.nn.Softmax)), ending)
+    with pytest.raises(ImbalanceError, match="gives probabilities"):
+        nn.WithDecisionRule(model, 2).fit([(torch.randn(40, 1), torch.arange(40) % 2)], [30, 10])
 
 
 @pytest.mark.parametrize("seed", range(6))

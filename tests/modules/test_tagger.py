@@ -3,8 +3,8 @@ import torch
 from seqeval.metrics import f1_score
 
 import lightning_imbalance as li
-from lightning_imbalance.bridge.training_set import TrainingSet
-from lightning_imbalance.callbacks.coordinator import Coordinator
+from lightning_imbalance.callbacks.coordinator import run_of
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.data.sentences import Sentences
 from lightning_imbalance.functional.history import EMPTY
 from tests import tiny
@@ -57,18 +57,18 @@ def test_it_learns_and_scores_like_seqeval(encoder, data, head):
 
 def test_a_sentences_class_is_its_rarest_span_type():
     sentences = [[1, 2, 2, 0], [0, 0], [1, 3, 4, 4, 4], [1], [-100, 0]]
-    examples = TrainingSet(torch.arange(5), torch.tensor(sum(sentences, [])), torch.tensor([4, 2, 5, 1, 2]), TAGS)  # noqa: RUF017
+    examples = Targets(torch.arange(5), torch.tensor(sum(sentences, [])), torch.tensor([4, 2, 5, 1, 2]), TAGS)  # noqa: RUF017
     assert [examples.class_names[label] for label in examples.classes] == ["PER", "O", "LOC", "PER", "O"]
     assert examples.mean_per_example(torch.arange(14.0)).tolist() == [1.5, 4.5, 8, 11, 13]
 
 
 @pytest.mark.parametrize("source", ["train", "refresh"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "rebalance"])
 def test_sampling_callbacks_keep_a_history_for_each_word(encoder, data, method, source):
     class Notes(li.SequenceTagger):
         def training_step(self, batch, batch_idx):
             outputs = super().training_step(batch, batch_idx)
-            plan = Coordinator.of(self.trainer).plan
+            plan = run_of(self.trainer).plan
             for example, logits, mask in zip(
                 plan.order[plan.sharding.batch(batch_idx)], outputs["logits"], batch["mask"], strict=True
             ):
@@ -78,10 +78,10 @@ def test_sampling_callbacks_keep_a_history_for_each_word(encoder, data, method, 
     latest, model = {}, Notes(data.class_names, encoder, layers=1)
     trainer = tiny.trainer(*METHODS[method](source=source), max_epochs=3)
     trainer.fit(model, data)
-    run = Coordinator.of(trainer)
+    run = run_of(trainer)
     assert run.plan.probabilities.shape == (len(data.dataset("train")),)
     if method != "ws":
-        newest = run.roles["history"].predictions[-1].split(run.plan.examples.lengths.tolist())
+        newest = run.parts["history"].predictions[-1].split(run.plan.examples.lengths.tolist())
         assert all(EMPTY not in words for words in newest)
         assert source == "refresh" or {example: words.tolist() for example, words in enumerate(newest)} == latest
 

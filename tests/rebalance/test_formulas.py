@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -51,9 +53,9 @@ def test_the_head_is_finite_and_bounded_for_thin_data(size):
 def test_scores_match_scikit_learn(seed):
     torch.manual_seed(seed)
     labels, decisions = torch.randint(4, (30,)) * 2, torch.randint(8, (3, 30))
-    options = {"labels": labels.unique(), "average": "macro"}
-    for objective, score in (("macro_f1", f1_score), ("balanced_accuracy", recall_score)):
-        expected = [score(labels, row, **options) for row in decisions]
+    recall = partial(recall_score, labels=labels.unique())
+    for objective, score in (("macro_f1", f1_score), ("balanced_accuracy", recall)):
+        expected = [score(labels, row, average="macro") for row in decisions]
         assert objective_scores(decisions, labels, 8, objective).tolist() == pytest.approx(expected)
 
 

@@ -1,12 +1,13 @@
 """Rebalance on this package's modules."""
 
-import json
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from sklearn.metrics import f1_score
+from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_imbalance as li
 from lightning_imbalance.functional.offsets import tune_offset
@@ -25,9 +26,8 @@ def digits(*callbacks, epochs=2, **options):
 def test_predict_gives_what_test_measured(command, tasks, task, said):
     command(f"fit --config {task} --config rebalance-balanced {tasks[task]} --trainer.default_root_dir runs")
     [run] = Path("runs").iterdir()
-    assert "offsets for balanced_accuracy" in said() and "starts from the class means" in said()
+    assert "the final weights are" in said() and "Rebalance: the head starts" in said()
     command(f"export --ckpt_path {run}/best.ckpt --output model")
-    assert any(json.loads(Path("model/model.json").read_text())["rule"]["offset"])
     tested = pd.read_csv(run / "test_predictions.csv")
     command(f"predict --ckpt_path model {' '.join(tasks[task].split()[:2])} --output all.csv")
     predicted = pd.read_csv("all.csv", index_col=0)["prediction"]
@@ -41,7 +41,7 @@ def test_a_comparison_says_what_was_tuned_and_for_what(command, tasks):
 
 
 def test_the_validation_score_is_cross_fitted():
-    model, data, trainer = digits(li.Rebalance())
+    model, data, trainer = digits(li.Rebalance(power=0, class_mean_head=False, blend=0))
     batches = list(data.val_dataloader())
     logits = torch.cat([model.eval()(batch) for batch in batches]) - model.rule.offset
     labels = torch.cat([batch["labels"] for batch in batches])
@@ -71,6 +71,21 @@ def test_a_target_keeps_its_threshold():
     model = li.ImageClassifier(data.class_names, "small", image_size=8, positive_class="dog", target={"specificity": 1})
     (trainer := tiny.trainer(li.Rebalance(), max_epochs=1)).fit(model, data)
     assert model.rule.offset[0] == 0 and trainer.callback_metrics["val/specificity"] == 1
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize("method", [list, lambda: [li.Rebalance()]], ids=["plain", "Rebalance"])
+def test_an_operating_point_survives_weight_averaging(method, weights_only):
+    def split(size):
+        labels = (torch.arange(size) % 5 == 0).long()
+        return (torch.rand(size, 3, 8, 8) * 200 + 6 * labels[:, None, None, None]).byte(), labels
+
+    (x, y), saver = split(500), ModelCheckpoint("saved", "last", save_weights_only=weights_only)
+    model = li.ImageClassifier(["0", "1"], "small", image_size=8, positive_class="1", target={"sensitivity": 0.9})
+    data = [DataLoader(TensorDataset(*own), 50) for own in (split(500), (x, y))]
+    tiny.trainer(WeightAveraging(), *method(), saver, max_epochs=2).fit(model, *data)
+    for served in (model, li.load("saved/last.ckpt").model):
+        assert served.eval().predict_step(x)["classes"][y == 1].float().mean() == pytest.approx(0.9)
 
 
 def test_a_tagger_is_refused(encoder):

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 
-import lightning_imbalance as li
 from tests.sampling.toys import METHODS, Items, Toy, fit, loader, rows_drawn
 
 
@@ -46,14 +45,19 @@ def savers(folder):
     ]
 
 
-def run(method, *extra, seed=0, workers=0, options=None, **settings):
+def run(method, *extra, seed=0, workers=0, options=None, averages=False, **settings):
     """Give the rows drawn, and everything that the run ended with."""
     torch.manual_seed(seed)
     adaptive = {"warmup_epochs": None} if method in ("sabi", "sab", "parts") else {}
-    callbacks = [li.Rebalance()] if method == "rebalance" else METHODS[method](**adaptive, **(options or {}))
+    callbacks = METHODS[method](**adaptive, **(options or {}))
     module = Scheduled()
     train = loader(Items(augmented), shuffle=True, num_workers=workers, persistent_workers=workers > 1)
-    fit([*callbacks, *extra], module, train, **{"max_epochs": 6, **settings})
+    fit(
+        [*[EMAWeightAveraging(decay=0.8)] * averages, *callbacks, *extra],
+        module,
+        train,
+        **{"max_epochs": 6, **settings},
+    )
     states = [callback.state_dict() for callback in callbacks]
     return rows_drawn(module.seen), {"weights": module.state_dict(), "callbacks": states}
 

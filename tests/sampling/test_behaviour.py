@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.nn import functional as F
 from torch.utils.data import default_collate
@@ -51,6 +53,14 @@ def test_the_warmup_follows_each_epochs_last_validation(losses, options, setting
 def test_usual_names_for_the_validation_loss(name):
     fit([sabi := li.SABI()], Scripted([5.0, 3, 2, 1, 1], name))
     assert sabi.warmup.losses == [5, 3, 2]
+
+
+@pytest.mark.parametrize(("kind", "best_epoch", "epochs"), [(li.SABI, 3, 7), (li.SAB, 1, 5)])
+def test_losses_after_the_warmup_do_not_compete_with_those_under_another_prior(kind, best_epoch, epochs):
+    best, stopper = ModelCheckpoint("saved", monitor="val_loss"), EarlyStopping("val_loss", patience=3)
+    trainer = fit([kind(warmup_epochs=2), best, stopper], Scripted([2.0, 1, 4, 3, 5, 6, 7, 8]), max_epochs=8)
+    [saved] = Path("saved").iterdir()
+    assert torch.load(saved)["epoch"] == best_epoch and trainer.current_epoch == epochs
 
 
 def test_a_window_sets_the_slots_kept():

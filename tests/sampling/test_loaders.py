@@ -10,7 +10,7 @@ from PIL import Image
 from torch.nn import functional as F
 from torch.utils import data
 
-from lightning_imbalance.bridge.labels import read_training_set
+from lightning_imbalance.core.labels import read_targets
 from tests import tiny
 from tests.sampling.toys import EPOCHS, METHODS, SIZE, Items, Toy, X, Y, assert_followed, fit, loader
 
@@ -98,7 +98,7 @@ def test_where_the_labels_are(method, name):
 
 def test_stored_labels_spare_loading_the_items():
     dataset = Items(targets=[["cat", "dog", "owl"][label] for label in Y])
-    assert torch.equal(read_training_set(dataset, torch.arange(SIZE)).labels, Y)
+    assert torch.equal(read_targets(dataset, torch.arange(SIZE)).labels, Y)
     assert dataset.loads < 20
 
 

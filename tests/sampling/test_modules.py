@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
+import lightning_imbalance as li
 from tests.sampling.toys import METHODS, Items, Steps, Toy, X, Y, assert_followed, fit, loader, network
 
 
@@ -81,6 +82,10 @@ class KeepsAnAverage(Toy):
     ],
 )
 def test_ways_to_call_a_model(method, kind):
+    if (method, kind) == ("rebalance", ReturnsLogits):  # they are the negative of any submodule's
+        with pytest.raises(li.ImbalanceError, match=r"cannot put its decision.*logits=.*objective=None"):
+            fit(METHODS[method](), kind())
+        return
     fit(METHODS[method](), module := kind())
     assert_followed(method, module.seen)
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
 
@@ -40,9 +39,8 @@ LOADERS = {
     "not whole numbers": lambda: loader(data.TensorDataset(X, X[:, 1])),
     "run from -1": lambda: loader(data.TensorDataset(X, Y - 1)),
     "not numbers.*labels=": lambda: loader(Items(lambda x, y: (x, "abc"[y]))),
-    "2 hold a single whole number": lambda: loader(Items(lambda x, y: (x, 12, y))),
     "different numbers of targets": lambda: loader(Items(lambda x, y: (x, [1] * y), targets=[[1] * y for y in Y])),
-    "Cannot tell which field.*labels=": lambda: loader(Items(lambda x, y: {"x": x, "a": y, "b": 3})),
+    "No field.*whole number.*labels=": lambda: loader(Items(lambda x, y: {"x": x, "a": y + 0.5})),
 }
 
 
@@ -99,14 +97,12 @@ def test_recency_bias_without_a_last_epoch():
     refused("last epoch.*max_epochs", [li.RecencyBias()], max_epochs=-1)
 
 
-@pytest.mark.parametrize(
-    "loss", [nn.NLLLoss(torch.tensor([1.0, 3, 7])), nn.BCEWithLogitsLoss(pos_weight=torch.tensor(5))]
-)
-def test_a_loss_with_class_weights(method, loss):
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "rebalance"])
+def test_a_loss_with_class_weights(method):
     module = Toy()
-    module.criterion = loss
+    module.loss = lambda logits, y: F.cross_entropy(logits, y, torch.tensor([1.0, 3, 7]))
     if rebalances := method in ("sabi", "parts", "ws"):
-        refused("'criterion'.*class weights.*allow_weighted_loss", METHODS[method](), module)
+        refused("class weights, by a factor of up to 7.*allow_weighted_loss", METHODS[method](), module)
     fit(METHODS[method](**({"allow_weighted_loss": True} if rebalances else {})), module)
     assert_followed(method, module.seen)
 

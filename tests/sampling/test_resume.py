@@ -24,6 +24,7 @@ CASES = {
     "val_check_interval": ({"val_check_interval": 3}, ["step-1-5", "step-1-7", "validation-1-5", "validation-4-2"]),
     "check_val_every_n_epoch": ({"check_val_every_n_epoch": 2}, ["step-2-7", "step-3-7", "validation-3-7"]),
     "accumulation": ({"accumulate_grad_batches": 2, "limit_train_batches": 6}, ["step-4-3", "step-2-5", "end-3"]),
+    "weight averaging": ({"averages": True}, ["step-0-3", "step-4-7", "validation-2-7", "end-3"]),
     "max_steps": ({"max_epochs": -1, "max_steps": 45}, ["end-3", "step-4-1", "step-3-7"]),
     "refresh": ({"options": {"source": "refresh"}}, ["step-4-3", "validation-3-7"]),
 }
@@ -95,10 +96,10 @@ def test_resuming_with_another_method_or_format_is_refused(method, tmp_path):
         fit([li.PredictionHistory()], ckpt_path=tmp_path / "end-0.ckpt")
     checkpoint = torch.load(tmp_path / "end-0.ckpt", weights_only=True)
     state = checkpoint["callbacks"][METHODS[method]()[0].state_key]
-    assert state["format"] == 1
-    state["format"] = 2
+    assert state["format"] == 2
+    state["format"] = 3
     torch.save(checkpoint, "later.ckpt")
-    with pytest.raises(li.ImbalanceError, match=r"format 2.*Upgrade"):
+    with pytest.raises(li.ImbalanceError, match=r"format 3.*Upgrade"):
         fit(METHODS[method](), ckpt_path="later.ckpt")
 
 

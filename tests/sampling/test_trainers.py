@@ -5,12 +5,14 @@ import random
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
+from lightning.fabric import Fabric
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, WeightAveraging
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import TensorDataset
 
+import lightning_imbalance as li
 from tests import tiny
-from tests.sampling.toys import EPOCHS, METHODS, Toy, assert_followed, examples, fit, loader, rows_drawn
+from tests.sampling.toys import EPOCHS, METHODS, Toy, assert_followed, examples, fit, loader, network, rows_drawn
 
 
 @pytest.mark.parametrize(
@@ -18,6 +20,7 @@ from tests.sampling.toys import EPOCHS, METHODS, Toy, assert_followed, examples,
     [
         ({"accumulate_grad_batches": 3}, 61),
         ({"precision": "bf16-mixed"}, 61),
+        ({"precision": "16-true"}, 61),
         ({"limit_train_batches": 5}, 40),
         ({"limit_train_batches": 0.5}, 32),
         ({"val_check_interval": 3}, 61),
@@ -31,8 +34,18 @@ def test_trainer_settings(method, settings, draws):
     assert_followed(method, module.seen, draws=draws)
 
 
+def test_weight_averaging(method):
+    fit([WeightAveraging(), *METHODS[method]()], module := Toy())
+    assert_followed(method, module.seen)
+
+
+def test_fabric_is_refused(method):
+    with pytest.raises(li.ImbalanceError, match="needs a Trainer"):
+        Fabric(accelerator="cpu", callbacks=METHODS[method]()).setup(network())
+
+
 def test_early_stopping(method):
-    stopper = EarlyStopping("val_loss", min_delta=99, patience=EPOCHS - 1)
+    stopper = EarlyStopping("val_loss", mode="max", min_delta=99, patience=EPOCHS - 1)
     trainer = fit([stopper, *METHODS[method]()], module := Toy(), max_epochs=EPOCHS + (method != "recency-bias"))
     assert trainer.should_stop
     assert_followed(method, module.seen)

@@ -1,4 +1,4 @@
-"""A stranger's module and data, and the check that a run followed its method.
+"""A user's module and data, and the check that a run followed its method.
 
 The first input of every row is its number, so the module can write down what it was given.
 """
@@ -36,8 +36,12 @@ METHODS = {
     "ws": lambda **options: [
         li.WeightedSampling(**{k: v for k, v in options.items() if k not in ("logits", "source")})
     ],
+    "rebalance": lambda logits=None, labels=None, source=None: [
+        li.Rebalance(labels=labels, logits="model" if callable(logits) else logits)
+    ],
 }
-WITH_HISTORY = [name for name in METHODS if name != "ws"]
+BY_CLASS_SIZE = ("ws", "rebalance")
+WITH_HISTORY = [name for name in METHODS if name not in BY_CLASS_SIZE]
 
 
 def examples(counts=(40, 15, 6), seed=0):
@@ -94,6 +98,9 @@ class Steps:
         x, y = self.unpack(batch)
         logits = self.logits_of(x)
         self.note(x, logits, y)
+        return self.loss(logits, y)
+
+    def loss(self, logits, y):
         return F.cross_entropy(logits, y)
 
     def validation_step(self, batch, batch_idx):
@@ -129,8 +136,8 @@ def planned_probabilities(method, seen, labels, num_classes, warmup, epochs):
     histories, confidences = {row: [] for row in labels}, {row: [] for row in labels}
     classes, first_entropy = list(labels.values()), 0.0
     for epoch in sorted(seen):
-        if method == "ws" or epoch < warmup:
-            yield reference.class_prior(classes, 0.5 if method == "ws" else 0)
+        if method in BY_CLASS_SIZE or epoch < warmup:
+            yield reference.class_prior(classes, 0.5 if method in BY_CLASS_SIZE else 0)
         elif method == "active-bias":
             yield reference.active_bias(list(confidences.values()))
         elif method == "recency-bias":

@@ -1,0 +1,1 @@
+"""Active learning as a loop within one fit."""

@@ -1,0 +1,1 @@
+"""Rebalance, our recommended method for classifiers."""

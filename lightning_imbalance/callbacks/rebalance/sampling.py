@@ -1,0 +1,38 @@
+"""Rebalance's sampler."""
+
+from typing import override
+
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from lightning_imbalance.callbacks.run import Run
+from lightning_imbalance.callbacks.sampling.weighted_sampling import WeightedSampling
+from lightning_imbalance.functional.sampling import class_prior_probabilities
+
+
+class TemperedSampling(WeightedSampling):
+    """Does what the loss's class weights leave of the rebalancing, where :class:`WeightedSampling` refuses."""
+
+    @override
+    def start(self, run: Run) -> None:
+        if not run.progress.round:
+            how = (
+                f"in proportion to their class's size ** -{power:.2g}"
+                if (power := self._power_left(run))
+                else "plainly"
+            )
+            allowing = ", which allows for the loss's class weights" if power != self.power else ""
+            rank_zero_info(f"Rebalance: examples are drawn {how}{allowing}.")
+
+    @override
+    def probabilities(self, run: Run) -> Tensor | None:
+        return class_prior_probabilities(run.plan.examples.classes, power) if (power := self._power_left(run)) else None
+
+    def _power_left(self, run: Run) -> float:
+        counts, weights = run.plan.examples.class_counts, run.adapter.loss_weights
+        if weights is None or run.adapter.weight_ratio == 1:
+            return self.power
+        sizes, weights = counts[counts > 0].log(), weights[: len(counts)][counts > 0].log()
+        sizes -= sizes.mean()
+        power_of_the_loss = float(-(sizes @ weights) / sizes.square().sum().clamp(min=1e-6))
+        return min(max(self.power - power_of_the_loss, 0.0), self.power)

@@ -1,0 +1,1 @@
+"""SABI, its parts and its baselines."""

@@ -1,1 +1,0 @@
-"""Methods times seeds: plans, runs and resumes a comparison."""
