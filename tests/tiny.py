@@ -29,7 +29,9 @@ def trainer(*callbacks, package=pl, **settings):
 
 def preload_for_workers():
     """Have loader workers fork from a process that has imported the tests' data sets, and so Lightning."""
-    multiprocessing.set_forkserver_preload(["tests.sampling.resuming"])
+    multiprocessing.set_forkserver_preload(
+        ["tests.sampling.resuming", "lightning_imbalance.cli.compare", "sklearn.datasets"]
+    )
     multiprocessing.forkserver.ensure_running()
 
 

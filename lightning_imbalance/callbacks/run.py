@@ -146,7 +146,7 @@ class Run:
 
 def methods_of(trainer: Trainer) -> list[Any]:
     """List the parts and whole methods that the user has added."""
-    return [callback for callback in trainer.callbacks if hasattr(callback, "plan_parts")]  # type: ignore[attr-defined]
+    return [callback for callback in trainer.callbacks if getattr(callback, "plan_parts", None)]  # type: ignore[attr-defined]
 
 
 def _parts_by_role(trainer: Trainer) -> dict[str, Any]:

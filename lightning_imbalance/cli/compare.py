@@ -21,6 +21,7 @@ from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.fit import FitCLI
 from lightning_imbalance.cli.run_folder import RunFolder
 from lightning_imbalance.cli.study import Job, claim, plan_jobs, run_jobs
+from lightning_imbalance.cli.user_code import source_digest
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError, check_choice
 from lightning_imbalance.labelling.datamodules import PoolDataModule
@@ -144,10 +145,10 @@ class _Runner:
         callbacks = cli.config_init["trainer.callbacks"] or ()
         only_adjusts = not any(isinstance(item, ActiveLearningLoop | Rebalance) for item in callbacks)
         source = self._trained.get(training) if cli.config.get(_ADJUSTMENT) and only_adjusts else None
-        claim(path, _digest(cli, data) + ("" if source is None else " adjusted"))
+        claim(folder, _digest(cli, data) + ("" if source is None else " adjusted"))
         must_train = not folder.is_finished and source is None
         if must_train:
-            cli.train(path / "last.ckpt" if (path / "last.ckpt").is_file() else None, verbose=False)
+            cli.train(folder.last_checkpoint, verbose=False)
         elif not folder.is_finished and source is not None:
             cli.adjust(source)
         if not folder.is_finished:
@@ -171,7 +172,8 @@ def _part_callback_flags(flags: list[str]) -> tuple[list[str], list[str]]:
 
 def _digest(cli: FitCLI, data: str, **changes: Any) -> str:
     cosmetic = {"trainer.enable_progress_bar": False, "trainer.enable_model_summary": False, "trainer.logger": None}
-    text = f"{version('lightning-imbalance')} {data} {cli.config_text(**cosmetic, **changes)}"
+    config = cli.config_text(**cosmetic, **changes)
+    text = f"{version('lightning-imbalance')} {data} {source_digest(config)} {config}"
     return hashlib.sha256(text.encode()).hexdigest()
 
 

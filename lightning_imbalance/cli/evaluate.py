@@ -11,9 +11,12 @@ from lightning.pytorch.cli import LightningArgumentParser, instantiate_class
 from lightning.pytorch.utilities import rank_zero_info
 
 import lightning_imbalance
+from lightning_imbalance.atomic import write_whole
 from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.base import RecipeCLI
+from lightning_imbalance.cli.run_split import use_split_of
 from lightning_imbalance.errors import ConfigurationError
+from lightning_imbalance.metrics.scores import absence_notes
 from lightning_imbalance.modules.base import TaskModule
 from lightning_imbalance.reports.spreadsheet import write_csv
 from lightning_imbalance.serving import storage
@@ -56,7 +59,7 @@ def predict(args: list[str]) -> None:
     if cli.model.task == "SequenceTagger" or (output is not None and output.suffix == ".jsonl"):
         records = zip(inputs.to_dict("records"), predictor.records(data, cli.config["prior"]), strict=True)
         text = "".join(json.dumps(given | found, ensure_ascii=False) + "\n" for given, found in records)
-        (sys.stdout.write if output is None else partial(output.write_text, encoding="utf-8"))(text)
+        (sys.stdout.write if output is None else partial(write_whole, output))(text)
     else:
         write_csv(inputs.join(predictor.table(data, cli.config["prior"])), output or sys.stdout)
 
@@ -81,6 +84,7 @@ def inspect(args: list[str]) -> None:
     model = cli.model.eval().to(cli.trainer.strategy.root_device)
     print(json.dumps(model_cost(model, model.blank_images(64)), indent=2))
     if cli.output is not None:
+        use_split_of(cli.checkpoint, cli.config["ckpt_path"], cli.datamodule)
         cli.datamodule.serve(model)
         images, labels = cli.datamodule.examples_of_each_class("test")
         titles = [model.class_names[label] for label in labels]
@@ -89,9 +93,13 @@ def inspect(args: list[str]) -> None:
 
 
 def _score(cli: "CheckpointCLI", method: str) -> None:
+    use_split_of(cli.checkpoint, cli.config["ckpt_path"], cli.datamodule)
     results = getattr(cli.trainer, method)(cli.model, datamodule=cli.datamodule)
+    for stage, scores in getattr(cli.model, "scores", {}).items():
+        for note in absence_notes({stage: scores.absent_classes}):
+            rank_zero_info(note)
     if cli.output is not None and cli.trainer.is_global_zero:
-        cli.output.write_text(json.dumps(results[0], indent=2) + "\n", "utf-8")
+        write_whole(cli.output, json.dumps(results[0], indent=2) + "\n")
 
 
 class CheckpointCLI(RecipeCLI):
@@ -99,11 +107,11 @@ class CheckpointCLI(RecipeCLI):
 
     def __init__(self, command: str, description: str | None, args: list[str]) -> None:
         self._command = command
-        self._checkpoint: dict[str, Any] = {}
+        self.checkpoint: dict[str, Any] = {}
         args, _ = recipes.expand(args)
         if (path := _value_of("--ckpt_path", args)) is not None:
-            self._checkpoint = storage.read_checkpoint(path)
-        self._task = storage.task_of(self._checkpoint)
+            self.checkpoint = storage.read_checkpoint(path)
+        self._task = storage.task_of(self.checkpoint)
         if self._task is not None:
             if any(arg.startswith("--model") for arg in args):
                 raise ConfigurationError("The model comes from the checkpoint, so --model flags cannot change it.")
@@ -116,13 +124,13 @@ class CheckpointCLI(RecipeCLI):
         parser.add_argument("--output", type=Path | None, help="The file to write.")
         if self._command == "predict":
             parser.add_argument(
-                "--prior", type=dict[Any, float] | None, help="Each class's share where the model is used."
+                "--prior", type=dict[str, float] | None, help="Each class's share where the model is used."
             )
         parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
 
     @override
     def instantiate_classes(self) -> None:
-        if not self._checkpoint:
+        if not self.checkpoint:
             raise ConfigurationError("Give the checkpoint with --ckpt_path, such as a run folder's best.ckpt.")
         self.output: Path | None = self.config["output"]
         if self.output is not None:
@@ -137,18 +145,18 @@ class CheckpointCLI(RecipeCLI):
         self.config_init = self.build(config)
         self.datamodule, self.model = self.config_init.get("data"), self.config_init.get("model")
         if self.model is None:
-            self.model = storage.restore_module(self._checkpoint, **_own_backbone(settings))
+            self.model = storage.restore_module(self.checkpoint, **_own_backbone(settings))
         else:
-            self.model.on_load_checkpoint(self._checkpoint)
-            self.model.load_state_dict(self._checkpoint["state_dict"])
+            self.model.on_load_checkpoint(self.checkpoint)
+            self.model.load_state_dict(self.checkpoint["state_dict"])
         self.make_trainer()
 
     @override
     def class_names_of(self, data: Any) -> list[str]:
-        return self._checkpoint.get("hyper_parameters", {}).get("class_names", [])
+        return self.checkpoint.get("hyper_parameters", {}).get("class_names", [])
 
     def _saved_data(self, args: list[str]) -> dict[str, Any]:
-        saved = self._checkpoint.get("datamodule_hyper_parameters", {})
+        saved = self.checkpoint.get("datamodule_hyper_parameters", {})
         if self._command in _SPLIT_FLAGS and _value_of(_SPLIT_FLAGS[self._command], args):  # then no other is needed
             saved = {name: value for name, value in saved.items() if name not in _SOURCES}
         elif self._command == "predict":

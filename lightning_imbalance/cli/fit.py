@@ -6,21 +6,26 @@ from pathlib import Path
 from typing import Any, override
 
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_imbalance.callbacks.active.loop import ActiveLearningLoop
 from lightning_imbalance.callbacks.coordinator import run_of
+from lightning_imbalance.callbacks.part import Method
 from lightning_imbalance.callbacks.rebalance.callback import Rebalance
 from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.callbacks.wandb_report import WandbReport
 from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.base import RecipeCLI
+from lightning_imbalance.cli.checkpoints import RunCheckpoint, RunLog, WholeCheckpoints
 from lightning_imbalance.cli.hardware import peak_megabytes, reset_peak_memory
+from lightning_imbalance.cli.interruptions import SavesWhenSignalled
 from lightning_imbalance.cli.run_folder import RunFolder
+from lightning_imbalance.cli.run_split import use_split_of
 from lightning_imbalance.cli.wandb_setup import prepare_wandb
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError
@@ -33,8 +38,8 @@ def fit(args: list[str]) -> None:
     """Train, then test the best checkpoint. --config takes the name of a bundled recipe, or a path."""
     args, names = recipes.expand(args)
     cli = FitCLI(args)
-    resumed = cli.config["ckpt_path"]
-    cli.prepare(RunFolder.choose(cli.config["trainer.default_root_dir"], names, resumed))
+    folder, resumed = RunFolder.choose(cli.config["trainer.default_root_dir"], names, args, cli.config["ckpt_path"])
+    cli.prepare(folder, resumed=resumed)
     cli.train(resumed)
 
 
@@ -48,8 +53,12 @@ class FitCLI(RecipeCLI):
     def instantiate_classes(self) -> None:
         if self.config.get("model") is None:
             raise ConfigurationError("No task was given. Start with --config text, image or tagging, for example.")
-        if self.config["ckpt_path"] is not None:
-            read_checkpoint(self.config["ckpt_path"])
+
+    @override
+    def class_names_of(self, data: Any) -> list[str]:
+        if self._resumed is not None:  # rows that are new may have classes that are
+            use_split_of(read_checkpoint(self._resumed), self._resumed, data)
+        return super().class_names_of(data)
 
     def config_text(self, **changes: Any) -> str:
         """Give the whole config, as one that repeats the run from its start."""
@@ -59,9 +68,11 @@ class FitCLI(RecipeCLI):
                 config[key] = value
         return self.parser.dump(config, skip_unset=False)
 
-    def prepare(self, folder: RunFolder, wandb_group: str | None = None) -> None:
+    def prepare(self, folder: RunFolder, wandb_group: str | None = None, resumed: str | Path | None = None) -> None:
         """Read the data and build the model. Nothing is written yet."""
-        self.folder, config = folder, self.config.clone()
+        self.folder, self._resumed, config = folder, resumed, self.config.clone()
+        if resumed is not None:
+            read_checkpoint(resumed)
         prepare_wandb(config["trainer.logger"], folder.path, wandb_group)
         self.config_init = self.build(config)
         self.datamodule, self.model = self.config_init.get("data"), self.config_init["model"]
@@ -106,6 +117,8 @@ class FitCLI(RecipeCLI):
     def _begin(self) -> None:
         loggers = self._loggers()
         self.make_trainer(logger=loggers, callbacks=self._callbacks(loggers), default_root_dir=self.folder.path)
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.trainer.strategy.checkpoint_io = WholeCheckpoints()
         self.folder.begin(self.config_text(), self.datamodule)
 
     def _report(self, path: str | Path, facts: dict[str, Any], verbose: bool) -> None:
@@ -161,7 +174,7 @@ class FitCLI(RecipeCLI):
         if given is False:
             return []
         others = given if isinstance(given, list) else [] if given in (None, True) else [given]
-        return [CSVLogger(self.folder.path, name="", version=self.folder.log_subfolder()), *others]
+        return [RunLog(self.folder.path, self.folder.log_subfolder()), *others]
 
     def _callbacks(self, loggers: list[Any]) -> list[Callback]:
         given = self.config_init["trainer.callbacks"] or []
@@ -169,9 +182,12 @@ class FitCLI(RecipeCLI):
         monitor, patience, folder = self.config["monitor"], self.config["patience"], self.folder.path
         mode = "min" if lower_is_better(monitor) else "max"
         # A monitored callback moves its last.ckpt only when the score improves, so the last has its own.
-        self._best = ModelCheckpoint(folder, "best", monitor, mode=mode, enable_version_counter=False)
-        self._last = ModelCheckpoint(folder, "last", save_on_train_epoch_end=True, enable_version_counter=False)
-        added: list[Callback] = [] if self.config["trainer.enable_checkpointing"] is False else [self._best, self._last]
+        self._best, self._last = RunCheckpoint(folder, "best", monitor), RunCheckpoint(folder, "last")
+        added: list[Callback] = []
+        if self.config["trainer.enable_checkpointing"] is not False:
+            added += [self._best, self._last, SavesWhenSignalled(self._last.path)]
+        if isinstance(self.datamodule, SplitDataModule) and not self.config["trainer.overfit_batches"]:
+            added.append(Method())  # even without parts it brings the seeded batches that make a resume exact
         if patience is not None:
             added.append(EarlyStopping(monitor, patience=patience, mode=mode))
         if any(isinstance(logger, WandbLogger) for logger in loggers):

@@ -17,6 +17,7 @@ from typing import Any
 
 import yaml
 
+from lightning_imbalance.cli.class_names import names_as_text, restore_names
 from lightning_imbalance.errors import ConfigurationError
 
 KINDS = ("tasks", "methods", "overlays")
@@ -41,7 +42,8 @@ class Recipe:
 
     def as_argument(self) -> str:
         """Give it in a form that LightningCLI reads."""
-        if _ROOT not in self.path.parents and not self.content.keys() & OWN_KEYS:
+        had_misread_names = restore_names(self.path.read_bytes(), self.content)
+        if _ROOT not in self.path.parents and not (self.content.keys() & OWN_KEYS or had_misread_names):
             return f"--config={self.path}"
         return "--config=" + json.dumps({key: value for key, value in self.content.items() if key not in OWN_KEYS})
 
@@ -68,7 +70,7 @@ def expand(args: list[str]) -> tuple[list[str], list[str]]:
     _check_fit(recipes)
     _apply_method_options(recipes)
     items.sort(key=lambda item: not (isinstance(item, Recipe) and item.is_task))
-    return [item.as_argument() if isinstance(item, Recipe) else item for item in items], names
+    return names_as_text([item.as_argument() if isinstance(item, Recipe) else item for item in items]), names
 
 
 def show(args: list[str]) -> None:

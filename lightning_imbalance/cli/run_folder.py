@@ -11,9 +11,13 @@ from typing import Any
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 
+from lightning_imbalance.atomic import remove_drafts, write_whole
 from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.callbacks.sampling.history import PredictionHistory
+from lightning_imbalance.cli.checkpoints import is_whole
+from lightning_imbalance.cli.interruptions import cluster_job_name, was_requeued
 from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.metrics.scores import absence_notes
 from lightning_imbalance.modules.base import CHECKPOINT_KEY, TaskModule
 from lightning_imbalance.reports.hard_examples import hard_examples
 from lightning_imbalance.reports.intervals import score_intervals
@@ -26,24 +30,42 @@ class RunFolder(SavedRun):
     """A run's folder. Only rank 0 writes to it, so the other ranks need not agree on its name."""
 
     @classmethod
-    def choose(cls, root: str | Path, recipe_names: list[str], resumed: str | None) -> "RunFolder":
-        """Name a new folder under ``root``. A resumed run carries on in its own."""
+    def choose(
+        cls, root: str | Path, recipe_names: list[str], args: list[str], resumed: str | None
+    ) -> tuple["RunFolder", str | Path | None]:
+        """Name a run's folder and the checkpoint that it starts from. A resumed or requeued run goes on in its own."""
+        root, job = Path(root).expanduser(), cluster_job_name(args)
         if resumed is not None and (Path(resumed).parent / "config.yaml").is_file():
-            return cls(Path(resumed).parent)
-        stamp = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-        return cls(Path(root).expanduser() / "-".join([*recipe_names, stamp]))
+            folder = cls(Path(resumed).parent)
+            return folder, (was_requeued() and folder.last_checkpoint) or resumed
+        if job is not None and (was_requeued() or not cls(root / "-".join([*recipe_names, job])).is_finished):
+            folder = cls(root / "-".join([*recipe_names, job]))
+            return folder, folder.last_checkpoint or resumed
+        return cls(root / "-".join([*recipe_names, f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"])), resumed
+
+    @property
+    def last_checkpoint(self) -> Path | None:
+        """The checkpoint to resume from, if there is one."""
+        return path if (path := self.path / "last.ckpt").is_file() else None
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether a file that the run's results depend on cannot be read."""
+        checkpoints_are_whole = all(map(is_whole, self.path.glob("*.ckpt")))
+        return not checkpoints_are_whole or (
+            self.is_finished and not (self.is_whole and (self.path / "best.ckpt").exists())
+        )
 
     def log_subfolder(self) -> str:
-        """Say where the CSV log goes. CSVLogger would delete the log of the run's earlier part."""
+        """Say where the CSV log goes. Each part of a resumed run has its own."""
         names = (f"resumed-{number}" if number else "" for number in count())
-        return next(name for name in names if not (self.path / name / "metrics.csv").exists())
+        return next(name for name in names if not (self.path / name / "config.yaml").exists())
 
     @rank_zero_only
     def begin(self, config: str, data: Any) -> None:
         """Write what is known before training."""
-        logs = self.path / self.log_subfolder()
-        logs.mkdir(parents=True, exist_ok=True)
-        (logs / "config.yaml").write_text(config, "utf-8")
+        write_whole(self.path / self.log_subfolder() / "config.yaml", config)
+        remove_drafts(self.path)
         conflicts = getattr(data, "conflicts", None)
         if conflicts is not None and not conflicts.empty:
             write_csv(conflicts, self.path / "conflicts.csv")
@@ -73,13 +95,14 @@ class RunFolder(SavedRun):
             "notes": [*getattr(data, "notes", []), *notes],
         }
         if isinstance(model, TaskModule):
-            results["notes"] += model.notes(validated)
+            absent = {"val": checkpoint[CHECKPOINT_KEY].get("absent_from_val", [])}
+            absent |= {"test": model.scores["test"].absent_classes} if "test" in model.scores else {}
+            results["notes"] += [*model.notes(validated), *absence_notes(absent)]
+            results["absent_classes"] = absent
         if isinstance(model, TaskModule) and "test" in model.scores:
             results |= self._write_test_tables(model, data)
         defined = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in results.items()}
-        draft = self.path / "metrics.json.part"
-        draft.write_text(json.dumps(defined, indent=2, ensure_ascii=False) + "\n", "utf-8")
-        draft.replace(self.path / "metrics.json")
+        write_whole(self.path / "metrics.json", json.dumps(defined, indent=2, ensure_ascii=False) + "\n")
         _announce(results, self.path / "metrics.json")
 
     def _write_test_tables(self, model: TaskModule, data: Any) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from lightning_imbalance.atomic import write_whole
+from lightning_imbalance.cli.run_folder import RunFolder
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError
 from lightning_imbalance.reports.results import Outcome
 from lightning_imbalance.reports.saved_run import SavedRun
@@ -44,14 +46,18 @@ def plan_jobs(methods: list[str], seeds: list[int], folds: int | None) -> list[J
     return jobs
 
 
-def claim(folder: Path, fingerprint: str) -> None:
-    """Make ``folder`` that of a run with this fingerprint. One with another is moved aside, never deleted."""
-    mark = folder / "fingerprint"
-    if folder.exists() and not (mark.is_file() and mark.read_text() == fingerprint):
-        names = (folder.with_name(f"{folder.name}.superseded-{number}") for number in count(1))
-        folder.rename(next(name for name in names if not name.exists()))
-    folder.mkdir(parents=True, exist_ok=True)
-    mark.write_text(fingerprint)
+def claim(run: RunFolder, fingerprint: str) -> None:
+    """Give a folder to the run with this fingerprint. Another run, or a damaged one, is moved aside."""
+    folder, mark = run.path, run.path / "fingerprint"
+    is_stale = folder.exists() and not (mark.is_file() and mark.read_bytes() == fingerprint.encode())
+    if is_stale or run.is_damaged:
+        why = "superseded" if is_stale else "damaged"
+        names = (folder.with_name(f"{folder.name}.{why}-{number}") for number in count(1))
+        print(
+            f"  the earlier run is {why}: kept as {folder.rename(next(n for n in names if not n.exists()))}",
+            file=sys.stderr,
+        )
+    write_whole(mark, fingerprint)
 
 
 def run_jobs(jobs: list[Job], out: Path, run: Callable[[Job, Path], bool]) -> list[Outcome]:
@@ -77,8 +83,7 @@ def run_jobs(jobs: list[Job], out: Path, run: Callable[[Job, Path], bool]) -> li
                     durations.append(time.monotonic() - started)
             except Exception as failure:  # whatever went wrong, the other runs are still worth having
                 error = str(failure) if isinstance(failure, ImbalanceError) else repr(failure)
-                folder.mkdir(parents=True, exist_ok=True)
-                (folder / "error.txt").write_text(traceback.format_exc(), "utf-8")
+                write_whole(folder / "error.txt", traceback.format_exc())
                 print(f"  failed: {error}", file=sys.stderr)
             outcomes.append(Outcome(job.name, job.replicate, SavedRun(folder), error))
     return outcomes

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, override
 
+import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule
@@ -15,7 +16,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_imbalance.data.classes import class_ids
+from lightning_imbalance.data.datasets import start_worker
 from lightning_imbalance.data.files import SPLITS, local_path, split_files
+from lightning_imbalance.data.saved_split import Changes, SavedSplit, digests
 from lightning_imbalance.data.splits import Overlap, Splitter
 from lightning_imbalance.errors import ConfigurationError, DataError, some_of
 
@@ -77,6 +80,8 @@ class SplitDataModule(LightningDataModule):
         self.notes: list[str] = []
         self._datasets: dict[str, Dataset] = {}
         self._served_module: Any = None
+        self._saved: tuple[SavedSplit, list[str]] | None = None
+        self._changes = Changes(0, {}, {})
 
     # What a task supplies
 
@@ -103,19 +108,30 @@ class SplitDataModule(LightningDataModule):
         """The names of the labels, in the order of their ids. Asking reads the data."""
         raise NotImplementedError
 
+    def content_digests(self, rows: pd.DataFrame) -> np.ndarray:
+        """Give a digest of each row's input."""
+        return digests(rows["content"].tolist())
+
     # What they share
 
     @cached_property
     def rows(self) -> pd.DataFrame:
         """Every row that is used, with its ``split``."""
+        rows = self.read_rows() if self.only_evaluates else self.splitter.split(self.read_rows())
+        if self._saved is not None:
+            rows = self._as_saved(rows, *self._saved)
         if self.only_evaluates:
-            return self.read_rows()
-        rows = self.splitter.split(self.read_rows())
+            return rows
         sizes = rows["split"].value_counts()
         rank_zero_info("Examples: " + ", ".join(f"{sizes.get(split, 0):,} {split}" for split in SPLITS) + ".")
         if unseen := sorted(self.labels_in(rows) - self.labels_in(rows[rows["split"] == "train"])):
             rank_zero_info(f"Only in validation or test, so they cannot be learnt: the class(es) {some_of(unseen)}.")
         return rows
+
+    @cached_property
+    def split(self) -> SavedSplit:
+        """The split of :attr:`rows`, by their content."""
+        return self._split_of(self.rows)
 
     @property
     def only_evaluates(self) -> bool:
@@ -148,8 +164,8 @@ class SplitDataModule(LightningDataModule):
 
     def fingerprint(self) -> str:
         """Digest the rows and their splits, to tell whether the data has changed."""
-        described = self.rows.filter(["id", "split", "label", "content", "group", "tags"])
-        return hashlib.sha256(described.to_json().encode()).hexdigest()
+        names = self.rows.filter(["id", "group"]).to_json().encode()
+        return hashlib.sha256(self.split.table.to_numpy().tobytes() + names).hexdigest()
 
     def has_split(self, split: str) -> bool:
         """Tell whether a split has any rows."""
@@ -208,16 +224,37 @@ class SplitDataModule(LightningDataModule):
         """Make a split's loader."""
         dataset = self.dataset(split)
         if self.num_workers:  # or each worker would import torch anew
-            multiprocessing.set_forkserver_preload(["__main__", type(dataset).__module__])
+            multiprocessing.set_forkserver_preload(["__main__", type(dataset).__module__, start_worker.__module__])
         return DataLoader(
             dataset,
             batch_size=self.batch_size if split == "train" else 2 * self.batch_size,
             shuffle=split == "train",
             collate_fn=getattr(dataset, "collate", None),
             num_workers=self.num_workers,
+            worker_init_fn=start_worker,
             persistent_workers=self.num_workers > 0 and split in ("train", "val"),
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
         )
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved is None and ("rows" not in vars(self) or self.only_evaluates):
+            return {}
+        split, files = self._saved or (self.split, self._split_files())
+        return {**split.state(), "files": files}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        split = SavedSplit.of_state(state_dict)
+        known = self._saved[0] if self._saved else self.split if "rows" in vars(self) else None
+        self._saved = split, state_dict["files"]
+        if split != known:
+            self._datasets = {}
+            for name in ("rows", "split", "class_names"):
+                vars(self).pop(name, None)
+        resumes = self.trainer is not None and self.trainer.state.fn == "fit" and len(self.rows)
+        if resumes and {"train", "val"} & {*self._changes.removed, *self._changes.relabelled}:
+            raise DataError(f"The data has changed since the checkpoint: {self._changes}. Restore it, or start anew.")
 
     @override
     def train_dataloader(self) -> DataLoader:
@@ -234,3 +271,29 @@ class SplitDataModule(LightningDataModule):
     @override
     def predict_dataloader(self) -> DataLoader:
         return self.loader("predict")
+
+    def _split_files(self) -> list[str]:
+        return [f"{split} {self.hparams[f'{split}_path']}" for split, path in self.given_paths.items() if path]
+
+    def _split_of(self, rows: pd.DataFrame) -> SavedSplit:
+        labels = digests(map(repr, rows["tags"]) if "tags" in rows else rows["label"].tolist())
+        return SavedSplit.of_rows(self.content_digests(rows), labels, rows["split"])
+
+    def _as_saved(self, rows: pd.DataFrame, saved: SavedSplit, saved_files: list[str]) -> pd.DataFrame:
+        """Put each row into the split that it had in a checkpoint's run. A file given since is taken as it is."""
+        if (present := self._split_of(rows)) == saved:
+            return rows
+        new_files = [file.split()[0] for file in self._split_files() if self.only_evaluates or file not in saved_files]
+        given = rows["split"].isin(new_files).to_numpy()
+        trained = given & saved.trained_on(present.table["content"].to_numpy()) & (self.splitter.overlap == "drop")
+        if trained.any():
+            self.note(f"Left out {trained.sum():,} of the rows to score, because the model was trained on them.")
+        splits, self._changes = saved.find_in(present, SPLITS if self.only_evaluates else new_files)
+        if changes := str(self._changes):
+            self.note(f"The data has changed, and the run's own split is used: {changes}.")
+        if not (len(splits) or given.any()):
+            raise DataError(
+                "None of the run's rows is in this data. To score other rows, give them as --data.test_path."
+            )
+        found = rows.iloc[splits.index].assign(split=splits.to_numpy())
+        return pd.concat([found, rows[given & ~trained]], ignore_index=True)

@@ -12,6 +12,10 @@ from lightning_imbalance.data.tokens import padded_tokens
 from lightning_imbalance.functional.ragged import starts_of
 
 
+def start_worker(number: int) -> None:
+    """Do nothing. These data sets need no seed, and Lightning's own function would make each worker import it."""
+
+
 class Images(Dataset):
     """One split's images: arrays, or files that are decoded when asked for."""
 

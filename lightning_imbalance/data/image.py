@@ -1,6 +1,5 @@
 """Images with one class each."""
 
-import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +28,7 @@ from lightning_imbalance.data.image_files import (
     read_class_folders,
     split_folders,
 )
+from lightning_imbalance.data.saved_split import digests
 from lightning_imbalance.data.splits import long_tailed
 from lightning_imbalance.data.tables import read_table
 from lightning_imbalance.errors import ConfigurationError, DataError, some_of
@@ -142,12 +142,8 @@ class ImageDataModule(SplitDataModule):
         return Images(decoded if cached else sources, labels, classes, size)
 
     @override
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(super().fingerprint().encode())
-        for source in _sources(self.rows):
-            file = Path(source).stat() if isinstance(source, str) else None
-            digest.update(bytes(source) if file is None else f"{file.st_size} {file.st_mtime_ns}".encode())
-        return digest.hexdigest()
+    def content_digests(self, rows: pd.DataFrame) -> np.ndarray:
+        return digests(Path(own).read_bytes() if isinstance(own, str) else bytes(own) for own in _sources(rows))
 
     def examples_of_each_class(self, split: str, limit: int = 16) -> tuple[Tensor, list[int]]:
         """Give the first image of each of a split's classes, with its label."""

@@ -1,6 +1,7 @@
 """The one way to split: stratified, seeded, and without parting rows that belong together."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -27,6 +28,7 @@ class Splitter:
     resplit: bool = False
     overlap: Overlap = "drop"
     fold: tuple[int, int] | None = None
+    spreads_small_classes: bool = True  # over the folds. Runs of version 0.1 did not.
 
     def __post_init__(self) -> None:
         check_choice("overlap", self.overlap, ("drop", "keep"))
@@ -43,7 +45,14 @@ class Splitter:
         """
         rows = rows.reset_index(drop=True)
         if self.fold is not None:
-            rows = rows.assign(split=self._assign(rows, partial(_deal_fold, fold=self.fold)))
+            rows = rows.assign(
+                split=self._assign(
+                    rows,
+                    partial(
+                        _deal_fold, fold=self.fold, turns=itertools.count() if self.spreads_small_classes else None
+                    ),
+                )
+            )
         else:
             rows = rows.assign(split="train") if self.resplit else self._without_overlap(rows)
         given = set(rows["split"])
@@ -137,8 +146,10 @@ def _deal(sizes: np.ndarray, fractions: dict[str, float]) -> np.ndarray:
     return dealt
 
 
-def _deal_fold(sizes: np.ndarray, fold: tuple[int, int]) -> np.ndarray:
-    """Cut a shuffled run of bundles into equal folds, and test on one."""
+def _deal_fold(sizes: np.ndarray, fold: tuple[int, int], turns: Iterator[int] | None) -> np.ndarray:
+    """Cut a shuffled run of bundles into equal folds, and test on one. Classes too small for that take turns."""
     number, folds = fold
+    if turns is not None and len(sizes) < folds:
+        return np.where(np.fromiter(turns, int, len(sizes)) % folds == number, "test", "train")
     middles = np.cumsum(sizes) - sizes / 2
     return np.where((middles * folds / sizes.sum()).astype(int) == number, "test", "train")

@@ -1,5 +1,6 @@
 """Checks what people sent back, and mends what has only one reading."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -13,18 +14,20 @@ SKIP = "(skip)"
 """The label for "I cannot say"."""
 NOTHING = "(nothing)"
 """The span type for "I have read this, and it has no spans", in a tool that cannot say so itself."""
+_VARIABLE = re.compile(r"\$[\w\[\].{}]+")  # what Label Studio takes for a field of the task
 
 
 @dataclass
 class Answer:
-    """One row that someone has answered. A row that nobody has touched makes none.
+    """One row of a file that came back.
 
     Attributes:
         where: Its file and row.
         value: A class or a list of them; for tagging a list of ``(start, end, type)``, each optionally followed by
-            the text that it covers; or ``SKIP``.
+            the text that it covers; ``SKIP``; or ``None`` for a row that is there with no answer.
         by: Who gave it, if the file says.
         at: When, if the file says.
+        task: The number of its task in Label Studio.
     """
 
     where: str
@@ -32,6 +35,7 @@ class Answer:
     value: Any
     by: str | None = None
     at: str | None = None
+    task: int | None = None
 
 
 @dataclass
@@ -87,6 +91,10 @@ class Checker:
         if alike:
             self.notes.append(f"{where}: read {label!r} as {alike[0]!r}.")
             return alike[0]
+        if garbled := [name for name in self.classes if _VARIABLE.sub("undefined", name) == label]:
+            raise DataError(
+                f"Label Studio wrote {label!r} for one of {garbled}: give it today's label-studio.xml, and answer again"
+            )
         if not (label := " ".join(label.split())):
             raise DataError("a label is empty")
         self.classes.append(label)

@@ -134,6 +134,10 @@ class PoolDataModule(SplitDataModule):
             held.copy_(self.label_ids(self.rows[self.rows["split"] == "train"]))
 
     @override
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # the ledger has the split
+
+    @override
     def train_counts(self) -> dict[str, int]:
         return dict(self.project.class_counts("train"))
 

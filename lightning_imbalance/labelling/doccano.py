@@ -18,6 +18,8 @@ ADVICE = (
     f"Import it into doccano, with doccano-labels.json as the labels. Use {SKIP} where you cannot say, and when "
     f"tagging mark any word as {NOTHING} if a sentence has no spans. Unzip the export into answers/."
 )
+KEEPS_ITEMS = True
+_ARCHIVE_NAME = re.compile(r"(?i)[0-9a-f]{8}-?[0-9a-f]{4}|export|doccano|dataset|archive|download|^all\b|^round-\d")
 _TWO_UNITS = re.compile("[\U00010000-\U0010ffff]")
 
 
@@ -32,11 +34,15 @@ def request_files(name: str, items: list[Item], task: Task, classes: list[str]) 
 
 
 def read_answers(path: Path, encoding: str) -> Iterator[Answer]:
-    """Read the rows that have a label."""
+    """Read every row, with its label if it has one."""
     for line, record in json_records(path, encoding):
-        if value := record.get("label") or record.get("labels"):
-            key = record.get("item_id") or Path(str(record.get("filename", ""))).stem
-            yield Answer(f"{path.name}, line {line}", str(key), value)
+        key = record.get("item_id") or Path(str(record.get("filename", ""))).stem
+        yield Answer(f"{path.name}, line {line}", str(key), record.get("label") or record.get("labels") or None)
+
+
+def is_unzipped_export(folder: str) -> bool:
+    """Tell a folder that an export was unzipped into from a person's. doccano names its archives by a UUID."""
+    return bool(_ARCHIVE_NAME.search(folder))
 
 
 def _record(item: Item, task: Task) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from lightning_imbalance.labelling.items import Item, Task
 from lightning_imbalance.labelling.ledger import timestamp
 
 ADVICE = "Import it into a Label Studio project set up with label-studio.xml. Put the JSON export into answers/."
+KEEPS_ITEMS = True
 _LARGEST_SIDE = 768
 
 
@@ -33,15 +35,24 @@ def request_files(name: str, items: list[Item], task: Task, classes: list[str]) 
 
 
 def read_answers(path: Path, encoding: str, task: Task) -> Iterator[Answer]:
-    """Read every submitted or skipped annotation."""
-    for number, record in json_records(path, encoding):
-        where = f"{path.name}, task {number}"
+    """Read every submitted or skipped annotation, and note each task that the export holds."""
+    for position, record in json_records(path, encoding):
+        number = record.get("id")
+        where = f"{path.name}, task {f'at position {position}' if number is None else number}"
         try:
-            key = str(record["data"].get("item_id"))
+            key, text = str(record["data"].get("item_id")), record["data"].get("text")
+            where += "" if text is None else f" ({text[:40]!r})"
             answers = [_answer(where, key, annotation, task) for annotation in record.get("annotations") or ()]
+            if "annotations" in record:  # a request, as we wrote it, has none
+                answers.append(Answer(where, key, None, None, _time_of(record)))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise DataError(f"{where} is not in Label Studio's JSON format (not JSON-MIN): {error!r}") from None
-        yield from (answer for answer in answers if answer.value or task == "tagging")
+        yield from (replace(answer, task=number) for answer in answers if answer.value != [] or task == "tagging")
+
+
+def _time_of(record: dict[str, Any]) -> str | None:
+    moment = record.get("updated_at") or record.get("created_at")
+    return None if moment is None else timestamp(datetime.fromisoformat(moment))
 
 
 def _answer(where: str, key: str, annotation: dict[str, Any], task: Task) -> Answer:
@@ -51,11 +62,10 @@ def _answer(where: str, key: str, annotation: dict[str, Any], task: Task) -> Ans
         value = [
             (span["start"], span["end"], kind, span.get("text")) for span in values for kind in span.get("labels", ())
         ]
-    person, moment = annotation.get("completed_by"), annotation.get("updated_at") or annotation.get("created_at")
+    person = annotation.get("completed_by")
     person = person.get("id") if isinstance(person, dict) else person
     by = None if person is None else f"Label Studio user {cell_text(person)}"
-    at = None if moment is None else timestamp(datetime.fromisoformat(moment))
-    return Answer(where, key, SKIP if annotation.get("was_cancelled") else value, by, at)
+    return Answer(where, key, SKIP if annotation.get("was_cancelled") else value, by, _time_of(annotation))
 
 
 def _config(task: Task, classes: list[str]) -> bytes:
@@ -66,7 +76,10 @@ def _config(task: Task, classes: list[str]) -> bytes:
     ElementTree.SubElement(view, shown, name="item", value=f"${shown.lower()}")
     options = ElementTree.SubElement(view, control, name="label", toName="item")
     for name in classes:
-        ElementTree.SubElement(options, option, value=name)
+        # In a value, Label Studio reads "$5" as a field of the task. An alias is what it exports, as it stands.
+        ElementTree.SubElement(
+            options, option, {"value": name.replace("$", "＄"), **({"alias": name} if "$" in name else {})}
+        )
     ElementTree.indent(view)
     return ElementTree.tostring(view, encoding="unicode").encode() + b"\n"
 

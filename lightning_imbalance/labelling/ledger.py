@@ -1,7 +1,6 @@
 """The ledger: every question and answer, as lines of JSON that are only ever added to."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lightning_imbalance.atomic import write_whole
 from lightning_imbalance.data.files import json_records
 from lightning_imbalance.errors import ConfigurationError, DataError
 
@@ -62,7 +62,7 @@ class Ledger:
                     + b"\n" * bool(self._saved)
                     + lines.encode("utf-8", "backslashreplace")
                 )
-                write_atomically(self.path, longer)
+                write_whole(self.path, longer)
                 self._saved = longer
         self.events += json.loads(json.dumps(stamped))  # as they will be read back
 
@@ -86,13 +86,3 @@ class Ledger:
 
     def _read(self) -> bytes:
         return self.path.read_bytes() if self.path.exists() else b""
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Write a file so that a crash leaves either all of it or what was there before."""
-    draft = path.with_name(f".{path.name}.part")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from lightning_imbalance.atomic import drafted, write_whole
 from lightning_imbalance.data.files import SPLITS, check_unused
 from lightning_imbalance.data.words import tagged_words
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.labelling import doccano, label_studio, sheet
-from lightning_imbalance.labelling.ledger import write_atomically
 from lightning_imbalance.labelling.project import Project
 
 LabelFormat = Literal["csv", "doccano", "label-studio"]
@@ -18,19 +18,26 @@ FORMATS: dict[str, Any] = {"csv": sheet, "doccano": doccano, "label-studio": lab
 
 
 def write_request(project: Project, label_format: LabelFormat) -> str:
-    """Write everything that is pending under the latest round's name, and say what to do with it."""
-    pending, tool = project.with_status("pending"), FORMATS[label_format]
-    name = f"round-{max(question['round'] for question in project.asked().values())}"
-    files = tool.request_files(name, pending, project.task, project.classes())
+    """Write what is pending under the latest round's name, and say what to do with it."""
+    asked, pending, tool = project.asked(), project.with_status("pending"), FORMATS[label_format]
+    number = max(question["round"] for question in asked.values())
+    # A tool's project still has the items of earlier rounds, and must not get them twice.
+    items = [item for item in pending if asked[item.id]["round"] == number or not tool.KEEPS_ITEMS]
+    earlier = f"{len(pending) - len(items):,} item(s) of earlier rounds still wait in your project. " * (
+        items != pending
+    )
+    if not items:
+        return f"{earlier}Put a new export into answers/, then run the same command again."
+    files = tool.request_files(name := f"round-{number}", items, project.task, project.classes())
+    request = project.folder / next(file for file in files if file.startswith(name)).partition("/")[0]
+    once = " If it is in your project already, do not import it again." * (tool.KEEPS_ITEMS and request.exists())
     for file, content in files.items() if project.ledger.writes else ():
-        path = project.folder / file
-        if not (file.startswith(name) and path.exists()):  # someone may be working in it
-            path.parent.mkdir(exist_ok=True)
-            write_atomically(path, content)
+        if not (file.startswith(name) and (project.folder / file).exists()):  # someone may be working in it
+            write_whole(project.folder / file, content)
     if project.ledger.writes:
         (project.folder / "answers").mkdir(exist_ok=True)
-    request = project.folder / next(file for file in files if file.startswith(name)).partition("/")[0]
-    return f"{len(pending):,} item(s) wait for labels in {request}. {tool.ADVICE} Then run the same command again."
+    advice = f"{tool.ADVICE}{once} {earlier}Then run the same command again."
+    return f"{len(items):,} item(s) wait for labels in {request}. {advice}"
 
 
 def export_labelled(project: Project, folder: Path) -> dict[str, int]:
@@ -42,10 +49,11 @@ def export_labelled(project: Project, folder: Path) -> dict[str, int]:
     ]
     if not records:
         raise ConfigurationError(f"Nothing in {project.folder} has been labelled yet.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for split in SPLITS:
-        if lines := [json.dumps(record, ensure_ascii=False) + "\n" for record in records if record["split"] == split]:
-            (folder / f"{split}.jsonl").write_text("".join(lines), "utf-8")
+    with drafted(folder) as draft:
+        draft.mkdir()
+        for split in SPLITS:
+            if lines := [json.dumps(own, ensure_ascii=False) + "\n" for own in records if own["split"] == split]:
+                (draft / f"{split}.jsonl").write_text("".join(lines), "utf-8")
     return pd.Series([record["split"] for record in records]).value_counts().to_dict()
 
 

@@ -2,12 +2,15 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning_imbalance.data.classes import ordered_names
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.labelling.answers import SKIP
+from lightning_imbalance.labelling.doccano import is_unzipped_export
 from lightning_imbalance.labelling.items import Item, Task
 from lightning_imbalance.labelling.ledger import Event, Ledger
 
@@ -55,11 +58,26 @@ class Project:
         return Item(question["id"], question["input"], question["origins"], question["suggestion"])
 
     def latest_answers(self) -> dict[str, dict[str, Event]]:
-        """Give each person's latest answer on each item."""
+        """Give each person's latest answer on each item, unless they took it back. A skip never replaces a label."""
         latest: dict[str, dict[str, Event]] = defaultdict(dict)
-        for answer in sorted(self.ledger.of_kind("answer"), key=lambda answer: answer["at"]):
-            latest[answer["id"]][answer["by"]] = answer
+        for event in sorted(self._answers(), key=lambda event: event["at"]):
+            own = latest[event["id"]]
+            if event["event"] == "withdrawn":
+                own.pop(event["by"], None)
+            elif event["value"] != SKIP or event["by"] not in own:
+                own[event["by"]] = event
         return dict(latest)
+
+    def problems(self) -> list[tuple[Event, str, str | None]]:
+        """List the rows that could not be used and are still unmended: each one's file, its message and its item."""
+        files = list(self.ledger.of_kind("file"))
+        found = []
+        for file in {file["name"]: file for file in files}.values():
+            if (self.folder / file["name"]).exists():
+                mended = {problem for later in files[files.index(file) + 1 :] for problem in later.get("mended", ())}
+                rows = zip_longest(file["problems"], file.get("problem_ids", ()))
+                found += [(file, problem, key) for problem, key in rows if problem not in mended]
+        return found
 
     def verdicts(self) -> dict[str, tuple[Status, Any]]:
         """Give the status of every item that has been asked about, with its label if it has one."""
@@ -86,6 +104,21 @@ class Project:
         """Give the latest report of each round."""
         by_round = {event["scores"]["round"]: event["scores"] for event in self.ledger.of_kind("report")}
         return [by_round[number] for number in sorted(by_round)]
+
+    def _answers(self) -> Iterator[Event]:
+        """Go through the answers and withdrawals, each with the ``file`` whose record was added along with it."""
+        waiting: list[Event] = []
+        for event in [*self.ledger.events, {}]:
+            if event.get("event") in ("answer", "withdrawn"):
+                waiting.append(event)
+                continue
+            file = Path(event["name"]) if event.get("event") == "file" else None
+            for own in waiting:
+                is_its = file is not None and own["from"].startswith(f"{file.name}, ")
+                # Version 0.1 took the folder of an unzipped export for a person.
+                is_folder = is_its and file.suffix == ".jsonl" and is_unzipped_export(own["by"])  # type: ignore[union-attr]
+                yield {**own, "file": event["name"] if is_its else "", "by": file.stem if is_folder else own["by"]}  # type: ignore[union-attr]
+            waiting = []
 
     def _declared(self) -> set[str]:
         return {name for event in self.ledger.of_kind("classes") for name in event["names"]}

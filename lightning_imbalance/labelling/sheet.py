@@ -7,11 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_imbalance.data.tables import read_table
+from lightning_imbalance.errors import DataError
 from lightning_imbalance.labelling.answers import SKIP, Answer
 from lightning_imbalance.labelling.items import Item, Task
 from lightning_imbalance.reports.spreadsheet import as_written, write_csv
 
 ADVICE = f"Fill in the column 'label', with {SKIP} where you cannot say, and save the file where it is."
+KEEPS_ITEMS = False
 
 
 def request_files(name: str, items: list[Item], task: Task, classes: list[str]) -> dict[str, bytes]:
@@ -23,11 +25,14 @@ def request_files(name: str, items: list[Item], task: Task, classes: list[str]) 
 
 
 def read_answers(path: Path, encoding: str) -> Iterator[Answer]:
-    """Read the rows that have a label, from CSV or xlsx."""
-    table = read_table(path, ["id", "label"], encoding)
+    """Read every row of a CSV or xlsx file, with its label if it has one."""
+    table = read_table(path, ["id", "label", "item_id"], encoding)
+    if table.find("item_id"):
+        raise DataError(
+            "it is a labelling tool's CSV export. Export as JSON from Label Studio, or as JSONL from doccano."
+        )
     ids, labels = (table.text(table.require(name)) for name in ("id", "label"))
     people = table.text(column) if (column := table.find("annotator")) else pd.Series("", ids.index)
-    for line in ids.index[labels.str.strip() != ""]:
-        yield Answer(
-            f"{path.name}, row {line}", ids[line].strip(), as_written(labels[line]), people[line].strip() or None
-        )
+    for line, key, label, person in zip(ids.index, ids, labels, people, strict=True):
+        value = as_written(label) if label.strip() else None
+        yield Answer(f"{path.name}, row {line}", key.strip(), value, person.strip() or None)

@@ -45,8 +45,7 @@ def disputes(project: Project) -> str:
 
 
 def _problems(project: Project) -> str:
-    by_file = {event["name"]: event["problems"] for event in project.ledger.of_kind("file")}
-    problems = [f"  {problem}" for own in by_file.values() for problem in own]
+    problems = [f"  {problem}" for _, problem, _ in project.problems()]
     return "\n".join([f"{len(problems)} row(s) could not be used:", *problems[:_MOST_LISTED]]) if problems else ""
 
 

@@ -1,11 +1,15 @@
 """The result of an evaluation, and the counting that all tasks share."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+from lightning_imbalance.errors import some_of
 
 
 @dataclass
@@ -21,6 +25,13 @@ class Scores:
     overall: dict[str, float]
     per_class: dict[str, list[Any]]
     per_example: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def absent_classes(self) -> list[str]:
+        """The classes of which the split has no example, so that these scores say nothing about finding them."""
+        return [
+            name for name, count in zip(self.per_class["class"], self.per_class["support"], strict=True) if not count
+        ]
 
 
 class CountingMetric(Metric):
@@ -57,3 +68,17 @@ def precision_recall_f1(totals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def lower_is_better(name: str) -> bool:
     """Tell a loss or an error from a score."""
     return any(word in name for word in ("loss", "error", "false_"))
+
+
+def validation_loss(logged: Mapping[str, float]) -> float:
+    """Give the loss that breaks a tie between two checkpoints, or infinity if none was logged."""
+    return logged.get("val/loss", logged.get("val_loss", math.inf))
+
+
+def absence_notes(absent: Mapping[str, list[str]]) -> list[str]:
+    """Say which classes the scores of each split know nothing about."""
+    return [
+        f"The {split} scores say nothing about {some_of(names)}: that split has no example of them."
+        for split, names in absent.items()
+        if names
+    ]

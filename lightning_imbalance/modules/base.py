@@ -190,7 +190,12 @@ class TaskModule(LightningModule, HoldsStatistics):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         save_averaged_weights(self.trainer, checkpoint)
         validated = dict(self.scores["val"].overall) if "val" in self.scores else {}
-        checkpoint[CHECKPOINT_KEY] = {"format": CHECKPOINT_FORMAT, "task": self.task, "val": validated}
+        checkpoint[CHECKPOINT_KEY] = {
+            "format": CHECKPOINT_FORMAT,
+            "task": self.task,
+            "val": validated,
+            "absent_from_val": self.scores["val"].absent_classes if validated else [],
+        }
         checkpoint["hyper_parameters"] = {**self.hparams, **self.rebuild_arguments()}
 
     @override

@@ -5,6 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from lightning_imbalance.atomic import drafted
+
 _COLUMNS = 8
 
 
@@ -27,4 +29,5 @@ def draw_attention_maps(images: Tensor, maps: Tensor, titles: list[str], path: s
             attention.numpy(), "inferno", alpha=0.55, extent=(0, 1, 0, 1), interpolation="bilinear", **limits
         )
     figure.colorbar(heat, ax=axes, label="attention", shrink=0.8)
-    figure.savefig(path, dpi=120)
+    with drafted(path) as draft:
+        figure.savefig(draft, dpi=120, format=draft.suffix[1:] if Path(path).suffix else "png")

@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 from jinja2 import Environment, PackageLoader
 
+from lightning_imbalance.atomic import write_whole
 from lightning_imbalance.reports.results import Results, in_words
 from lightning_imbalance.reports.sections import Sections
 from lightning_imbalance.reports.spreadsheet import write_csv
@@ -22,7 +23,7 @@ def write_report(results: Results, folder: Path) -> None:
         cautions=cautions(results),
         sections=list(Sections(results)) if results.finished else [],
     )
-    (folder / "report.html").write_text(page, "utf-8")
+    write_whole(folder / "report.html", page)
 
 
 def terminal_summary(results: Results) -> str:

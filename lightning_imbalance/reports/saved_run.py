@@ -25,6 +25,17 @@ class SavedRun:
         """Whether the results are there. They are written last."""
         return (self.path / "metrics.json").is_file()
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the results are there, and can be read with their tables."""
+        try:
+            tables = [self.table(path.stem) for path in self.path.glob("*.csv") if path.stem != "metrics"]
+            return bool(self.results()) and not any(table.columns.empty for table in tables)
+        except DataError:
+            raise
+        except (OSError, ValueError, KeyError) as _:
+            return False
+
     def results(self) -> dict[str, Any]:
         """Read ``metrics.json``."""
         results = json.loads((self.path / "metrics.json").read_bytes())
@@ -40,7 +51,15 @@ class SavedRun:
     def epochs(self) -> pd.DataFrame:
         """Give the last value of everything logged in each epoch, over all parts of a resumed run."""
         resumed = sorted(self.path.glob("resumed-*/metrics.csv"), key=lambda path: int(path.parent.name[8:]))
-        logs = [pd.read_csv(path) for path in [self.path / "metrics.csv", *resumed] if path.is_file()]
-        logged = pd.concat(logs) if logs else pd.DataFrame()
+        logs = [_read_log(path) for path in [self.path / "metrics.csv", *resumed]]
+        logged = pd.concat(logs)
         logged = logged[logged.filter(regex="^test/").isna().all(axis=1)]
         return logged.groupby("epoch").last().rename(index=int) if "epoch" in logged else pd.DataFrame()
+
+
+def _read_log(path: Path) -> pd.DataFrame:
+    """A log only feeds the curves, so one that is missing or damaged costs no more than its own part of them."""
+    try:
+        return pd.read_csv(path).select_dtypes("number")
+    except (OSError, ValueError) as _:
+        return pd.DataFrame()

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TextIO
 
 import pandas as pd
+
+from lightning_imbalance.atomic import drafted
 
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
@@ -34,4 +37,5 @@ def read_csv(path: Path, text_columns: Iterable[str]) -> pd.DataFrame:
 def write_csv(table: pd.DataFrame, target: Path | TextIO) -> None:
     """Write a table as UTF-8, with its text kept as text."""
     texts = {name: table[name].map(as_plain_text) for name in table.select_dtypes(exclude="number")}
-    table.assign(**texts).rename(columns=as_plain_text).to_csv(target, index=False, float_format="%.7g")
+    with drafted(target) if isinstance(target, Path) else nullcontext(target) as draft:
+        table.assign(**texts).rename(columns=as_plain_text).to_csv(draft, index=False, float_format="%.7g")

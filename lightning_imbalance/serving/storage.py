@@ -1,15 +1,15 @@
 """Reads checkpoints, and writes and reads exports."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 import lightning_imbalance
+from lightning_imbalance.atomic import drafted
 from lightning_imbalance.data.files import check_unused
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.modules.base import CHECKPOINT_KEY, TaskModule
@@ -62,19 +62,17 @@ def export(model: TaskModule, folder: str | Path) -> None:
     arguments = {**model.hparams, **model.rebuild_arguments()}
     files = arguments.pop("encoder_files", {})
     description = {"format": EXPORT_FORMAT, "task": model.task, "arguments": arguments, **model.describe()}
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
-        (draft := Path(scratch, "export")).mkdir()
+    with drafted(folder) as draft:
+        draft.mkdir()
         (draft / _DESCRIPTION).write_text(json.dumps(description, indent=2, ensure_ascii=False) + "\n", "utf-8")
         # Copies, because safetensors refuses tied weights and any other layout in memory.
         weights = {
             name: value.clone(memory_format=torch.contiguous_format) for name, value in model.state_dict().items()
         }
-        save_file(weights, draft / _WEIGHTS)
+        (draft / _WEIGHTS).write_bytes(save(weights))  # save_file would turn a full disk into an error of its own
         for name, content in files.items():
             (draft / _ENCODER).mkdir(exist_ok=True)
             (draft / _ENCODER / Path(name).name).write_bytes(content.encode("latin-1"))
-        draft.replace(folder)
 
 
 def _read_export(folder: Path) -> dict[str, Any]:

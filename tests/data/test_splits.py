@@ -111,3 +111,9 @@ def test_folds_are_stratified_grouped_and_test_each_row_once():
     for fold in folds:
         assert fold[fold["split"] == "test"]["label"].value_counts().tolist() == [50, 10]
         assert fold.groupby("group")["split"].nunique().max() == 1 and set(fold["split"]) == {"train", "val", "test"}
+
+
+def test_classes_of_two_examples_are_spread_over_all_folds():
+    rows = frame([f"class {index // 2}" for index in range(40)])
+    tested = [Splitter(fold=(number, 5)).split(rows)["split"] == "test" for number in range(5)]
+    assert (sum(tested) == 1).all() and [own.sum() for own in tested] == [8] * 5

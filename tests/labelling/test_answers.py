@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -227,7 +228,7 @@ from lightning_imbalance.labelling.project import Project
 def die_at(count):
     def trace(frame, event, arg):
         nonlocal count
-        if frame.f_code.co_filename.endswith("ledger.py"):
+        if frame.f_code.co_filename.endswith(("ledger.py", "atomic.py")):
             if (count := count - 1) == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
             return trace
@@ -254,3 +255,106 @@ def test_a_kill_at_any_line_of_a_write_loses_and_doubles_nothing():
         take_in_files(Project(folder), "utf-8")
         assert len(Project(folder).labels()) == len(list(Project(folder).ledger.of_kind("answer"))) == 4
     assert found == {0, 4} and len(list(Path("killed").iterdir())) > 30
+
+
+def choice(name):
+    return [{"from_name": "label", "to_name": "item", "type": "choices", "value": {"choices": [name]}}]
+
+
+def export(name, *tasks, at="2026-01-02T10:00:00Z"):
+    """Each task is its number, its item's id and its annotations."""
+    records = [
+        {"id": number, "data": {"item_id": key, "text": "some text"}, "annotations": list(own), "updated_at": at}
+        for number, key, *own in tasks
+    ]
+    Path("labels/answers", name).write_text(json.dumps(records))
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_skip_never_replaces_a_label(together, order):
+    key = asked("text", "label-studio")[0]
+    copies = [(1, key, annotation(choice("bug"))), (5, key, annotation([], at="2026-01-01T11:00:00Z", skipped=True))]
+    for number, tasks in enumerate([copies[::order]] if together else [[own] for own in copies[::order]]):
+        export(f"{number}.json", *tasks)
+        verdicts, _ = take_in()
+    assert verdicts[0] == ("labelled", "bug")
+
+
+@pytest.mark.parametrize(("label_format", "suffix"), [("label-studio", "json"), ("doccano", "jsonl")])
+def test_a_tools_project_never_gets_an_item_twice(label_format, suffix):
+    first, project = asked("text", label_format), Project("labels")
+    assert "do not import it again" in write_request(project, label_format)
+    project.ask(list(items_of("text", [(9, "a new one")]).values()), "train", 2)
+    advice, second = write_request(project, label_format), Path(f"labels/round-2.{suffix}").read_text()
+    assert "a new one" in second and not any(key in second for key in first)
+    assert advice.startswith("1 item(s) wait") and "4 item(s) of earlier rounds still wait" in advice
+
+
+@pytest.mark.parametrize("task", ["text", "tagging"])
+def test_a_dollar_in_a_class_name_reaches_label_studio_as_an_alias(task):
+    from label_studio_sdk.label_interface import LabelInterface
+
+    key, project = asked(task, "label-studio")[2], Project("labels")
+    project.declare(["under $5", "under $50"])
+    write_request(project, "label-studio")
+    LabelInterface(config := Path("labels/label-studio.xml").read_text()).validate()
+    options = [own.attrib for own in ElementTree.fromstring(config)[1]]
+    assert not any("$" in own["value"] for own in options)
+    assert {own.get("alias", own["value"]) for own in options} == set(project.classes())
+    for number, (name, expected) in enumerate({"under undefined": "pending", "under $50": "labelled"}.items()):
+        result = choice(name) if task == "text" else span_results(TEXTS[2], [(0, 7, name)])
+        export(f"{number}.json", (1, key, annotation(result)))
+        assert take_in()[0][2][0] == expected
+    assert (
+        Project("labels").class_counts("train") == {"under $50": 1} and Project("labels").classes() == project.classes()
+    )
+
+
+def test_an_annotation_that_is_deleted_or_cleared_is_taken_back():
+    a, b, c, d = asked("text", "label-studio")
+    bug, other = annotation(choice("bug")), annotation(choice("01"), person=2)
+    export("monday.json", (1, a, bug, other), (2, b, bug), (3, c, bug), (4, d, bug))
+    assert take_in()[0][0] == DISPUTED
+    export("older.json", (1, a), (2, b), at="2025-12-31T10:00:00Z")
+    assert take_in()[0][:2] == [DISPUTED, ("labelled", "bug")]
+    export("tuesday.json", (1, a, bug), (2, b, annotation([])), (7, c))  # another copy of c, and nothing of d
+    verdicts, messages = take_in()
+    assert verdicts == [("labelled", "bug"), PENDING, ("labelled", "bug"), ("labelled", "bug")]
+    assert "took back 2" in messages and "wait for a decision" not in describe(Project("labels"))
+
+
+def test_a_cell_that_is_cleared_is_taken_back_from_that_sheet_alone():
+    a, b, *_ = asked("text")
+    sheet("ann/round-1.csv", [(a, "bug"), (b, "bug")], 1e9)
+    sheet("bob/round-1.csv", [(a, "01"), (b, "")], 1.1e9)
+    assert take_in()[0][:2] == [DISPUTED, ("labelled", "bug")]
+    sheet("bob/round-1.csv", [(a, ""), (b, "")], 1.2e9)
+    assert take_in()[0][:2] == [("labelled", "bug")] * 2
+
+
+def test_an_error_names_its_task_and_goes_once_it_is_mended():
+    key = asked("text", "label-studio")[0]
+    export("monday.json", (41, key, annotation([*choice("bug"), *choice("01")])))
+    assert "monday.json, task 41 ('some text'): left out" in take_in()[1] and "task 41" in describe(Project("labels"))
+    export("tuesday.json", (41, key, annotation(choice("bug"), at="2026-01-02T09:00:00Z")))
+    assert take_in()[0][0] == ("labelled", "bug") and "could not be used" not in describe(Project("labels"))
+
+
+def test_a_tools_csv_export_gets_one_hint():
+    ids = asked("text", "label-studio")
+    rows = [(7, 1, number, key, "bug") for number, key in enumerate(ids)]
+    tiny.write_table("labels/answers/export.csv", rows, ("annotation_id", "annotator", "id", "item_id", "label"))
+    verdicts, messages = take_in()
+    assert verdicts == [PENDING] * 4 and "Export as JSON" in messages and "\n" not in messages
+
+
+def test_the_folder_of_an_unzipped_export_is_no_person():
+    ids = asked("text", "doccano")
+    folders = {"0b9c1f6e-2d3a-4c58-9a11-7e5f0c2d4b66": [["bug"], ["bug"]], "export (1)": [["01"], []]}
+    for day, (folder, labels) in enumerate(folders.items(), 1):
+        doccano_export([{"item_id": key} for key in ids[:2]], labels)
+        Path("labels/answers", folder).mkdir()
+        os.utime(Path("labels/answers/ann.jsonl").rename(Path("labels/answers", folder, "ann.jsonl")), (day * 1e9,) * 2)
+        verdicts, _ = take_in()
+    assert verdicts[:2] == [("labelled", "01"), PENDING] and list(Project("labels").latest_answers()[ids[0]]) == ["ann"]

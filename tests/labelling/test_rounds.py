@@ -180,3 +180,10 @@ def test_labelled_files_take_the_place_of_held_out_questions(task, tasks, comman
     command(line)
     assert len(questions()) == len(Project("labels").asked()) == 18 and len(Project("labels").reports()) == 1
     assert not {text for _, text in questions()} & set(list(people.TOPICS if task == "text" else people.SPANS)[:20])
+
+
+def test_it_says_why_nothing_trains_when_only_the_held_out_items_are_answered(tasks, command, said):
+    command(line := pool_command("text", tasks))
+    people.fill_in_sheet("labels/round-0.csv", first=12)
+    command(line)
+    assert "none of the 10 training items has a label. The answers so far are for validation and test" in said()

@@ -81,8 +81,18 @@ def test_a_study_goes_on_and_loses_no_run(expected, command):
     command(STUDY.replace("--seeds 1", "--seeds 1 2"))
     table = pd.read_csv("study/results.csv")
     assert len(table) == 4 and checkpoints < {path.read_bytes() for path in Path("study").rglob("best.ckpt")}
-    again = table[table["replicate"] == "seed-1"]
-    assert again["test/loss"].tolist() == pytest.approx(stored["test/loss"].tolist(), abs=1e-4)
+    kept = [SavedRun(Path("study/runs", method, "seed-1.superseded-1")) for method in stored["method"]]
+    assert [run.results()["test/loss"] for run in kept] == pytest.approx(stored["test/loss"].tolist())
+    assert all(run.is_whole and len(run.epochs()) == 3 for run in kept)
+
+
+def test_a_run_without_a_saved_split_is_checked_against_its_folder(expected, command, said):
+    line = f"test --data.path text.csv {CPU} --ckpt_path"
+    tiny.write_table("text.csv", [*tiny.tickets(), ("one more invoice", "billing")])
+    with pytest.raises(SystemExit, match="The data has changed since the run"):
+        command(f"{line} {run_of('text').path}/best.ckpt")
+    command(f"{line} {shutil.copy(run_of('text').path / 'best.ckpt', 'alone.ckpt')}")
+    assert "cannot be checked" in said()
 
 
 def test_a_ledger_keeps_every_label_and_goes_on(expected, command):

@@ -65,12 +65,18 @@ class LabelRequests:
         labels, ids = self._project.labels(), self._train_ids()
         return torch.tensor([ids[example] in labels for example in picks[:, EXAMPLE].tolist()], dtype=torch.bool)
 
-    def can_train(self, number: int) -> bool:
-        """Tell whether there is something to train and validate on, and round ``number`` has had any answer."""
+    def obstacle(self, number: int) -> str | None:
+        """Say why round ``number`` cannot be trained yet, if it cannot."""
         verdicts = self._project.verdicts()
         statuses = [(q["round"], verdicts[key][0]) for key, q in self._project.asked().items() if q["split"] == "train"]
-        is_answered = any(asked_in == number and status != "pending" for asked_in, status in statuses)
-        return is_answered and any(status == "labelled" for _, status in statuses) and self._data.has_split("val")
+        if not any(status == "labelled" for _, status in statuses):
+            others = " The answers so far are for validation and test, which come first." * bool(self._project.labels())
+            return f"Training has not begun, because none of the {len(statuses):,} training items has a label.{others}"
+        if not self._data.has_split("val"):
+            return "Training has not begun, because no validation item has a label. They come first in round 0."
+        if not any(asked_in == number and status != "pending" for asked_in, status in statuses):
+            return f"Nothing was trained, because no item of round {number} has been answered."
+        return None
 
     def ask(self, number: int, examples: Tensor, predicted: list[Any] | None) -> None:
         """Ask about training examples. ``predicted`` has each one's class id, or its words' tag ids."""
@@ -112,16 +118,16 @@ class LabelRequests:
             [{"event": "report", "scores": {k: v for k, v in report.items() if not math.isnan(v)}}]
         )
 
-    def hand_over(self) -> str:
+    def hand_over(self, obstacle: str | None = None) -> str:
         """Write what is pending, and give what the user should do next."""
         project = self._project
         if project.with_status("pending"):
             advice = write_request(project, self._format)
-        elif not self._data.has_split("val"):
-            advice = "No validation item has a label, so training cannot begin. Answer some that were skipped."
+        elif obstacle is not None:
+            advice = "Answer some of the items that were skipped."
         else:
             advice = f"Nothing more is being asked. To go on, raise the budget. The labels: {project.ledger.path}"
-        return "\n".join(filter(None, [disputes(project), advice]))
+        return "\n".join(filter(None, [obstacle, disputes(project), advice]))
 
     def _allocate(self, budget: Budget) -> Budget:
         """Fix the budget as a count, and the first time set aside random validation and test items."""

@@ -151,10 +151,10 @@ class ActiveLearningLoop(Part):
             self._follow_ledger(run, self._requests)
         if not len(self.picks):
             self._ask(run, None)
-        if self._requests is not None and not self._requests.can_train(self.number - bool(self.guesses)):
+        if self._requests is not None and (obstacle := self._requests.obstacle(self.number - bool(self.guesses))):
             self.finished = True
             run.until_fit_ends.enter_context(rounds.without_validation(run.trainer))
-            self._hand_over(self._requests)
+            self._hand_over(self._requests, obstacle)
         else:
             run.plan.examples = self._examples(run)
         self._size_round(run)
@@ -213,8 +213,8 @@ class ActiveLearningLoop(Part):
         if self._requests is not None:
             self._requests.ask(self.number, picked, None if query is None else query.predictions(picked))
 
-    def _hand_over(self, requests: LabelRequests) -> None:
-        self.next_step = requests.hand_over()
+    def _hand_over(self, requests: LabelRequests, obstacle: str | None = None) -> None:
+        self.next_step = requests.hand_over(obstacle)
         rank_zero_info(self.next_step)
 
     def _query(self, run: Run) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.integration.rounds import monitored_score
+from lightning_imbalance.metrics.scores import validation_loss
 
 
 def best_so_far(best: dict[str, Any], run: Run) -> dict[str, Any]:
@@ -17,7 +18,8 @@ def best_so_far(best: dict[str, Any], run: Run) -> dict[str, Any]:
         return {"logged": logged}
     name, sign = monitor
     score, to_beat = run.trainer.strategy.broadcast(sign * metrics[name]), best.get("score", -math.inf)
-    if not (score > to_beat or score == to_beat == 0):  # of models that find nothing yet, the latest knows most
+    ties_and_wins = score == to_beat and validation_loss(metrics) < validation_loss(best.get("logged", {}))
+    if not (score > to_beat or run.trainer.strategy.broadcast(ties_and_wins)):
         return best
     return {"score": score, "logged": {**logged, name: sign * score}, "weights": weights_of(run)}
 
