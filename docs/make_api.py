@@ -16,7 +16,7 @@ from lightning_imbalance.modules.classifier import Classifier
 
 # Hooks of Lightning and of the parts, which users do not call, are left out.
 METHODS = ("predict", "fit", "forward", "nll", "decode", "marginals", "decide", "log_probabilities", "threshold",
-           "attention_maps", "update", "scores", "offsets", "class_names")  # fmt: skip
+           "attention_maps", "update", "scores", "set_class_counts", "class_names")  # fmt: skip
 
 
 def reference() -> str:

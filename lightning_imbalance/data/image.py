@@ -183,8 +183,8 @@ class ImageDataModule(SplitDataModule):
         rows = _array_rows(image_arrays.read_npz(path))
         if self.dataset_name and image_arrays.is_medmnist(self.dataset_name):
             names = image_arrays.medmnist_info(self.dataset_name)["label"]
-            if strangers := sorted(set(rows["label"]) - set(names)):
-                raise DataError(f"{path} has labels that {self.dataset_name} does not: {some_of(strangers)}.")
+            if unknown := sorted(set(rows["label"]) - set(names)):
+                raise DataError(f"{path} has labels that {self.dataset_name} does not: {some_of(unknown)}.")
             self._known_names = list(names.values())
             rows["label"] = rows["label"].map(names)
         if self.groups_path is not None:

@@ -51,10 +51,10 @@ def sabi_probabilities(uncertainty: Tensor, classes: Tensor, pressure: float, pr
     return uncertainty_probabilities(uncertainty, pressure).lerp_(class_prior_probabilities(classes), prior_share)
 
 
-def confidence_spread(variance: Tensor, sightings: Tensor) -> Tensor:
+def confidence_spread(variance: Tensor, draws: Tensor) -> Tensor:
     """Active Bias's ``sqrt(v + v^2 / (n - 1))``, which is 0 for an example seen fewer than twice."""
-    spread = (variance + variance.square() / (sightings - 1).clamp(min=1)).sqrt()
-    return spread.double() * (sightings >= 2)
+    spread = (variance + variance.square() / (draws - 1).clamp(min=1)).sqrt()
+    return spread.double() * (draws >= 2)
 
 
 def active_bias_probabilities(spread: Tensor, smoothing: float | None = None) -> Tensor:

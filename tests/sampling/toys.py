@@ -172,4 +172,4 @@ def assert_followed(method, seen, labels=Y, rows=range(SIZE), num_classes=3, war
 
 
 def rows_drawn(seen):
-    return {epoch: [row for row, _, _ in sightings] for epoch, sightings in seen.items()}
+    return {epoch: [row for row, _, _ in draws] for epoch, draws in seen.items()}
