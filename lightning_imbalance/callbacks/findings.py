@@ -19,7 +19,7 @@ def inspect_module(run: Run) -> ModelAdapter:
         return adapter
     weights = run.given("loss_weights")
     if "labels" in run.needs and not (labels_given and weights is not None):
-        is_measured = inspection.measure_loss(may_relabel=not labels_given)
+        is_measured = inspection.measure_loss(may_relabel=not labels_given, at_last_layer="decision" in run.needs)
         if not (is_measured or (labels_given and "decision" not in run.needs) or len(targets.labels.unique()) < 2):
             raise ConfigurationError(_unproved(inspection, "decision" in run.needs)) from inspection.failure
     if weights is not None:

@@ -30,6 +30,7 @@ class ModelAdapter:
         evaluation_logits: Where evaluation does, which may be in a moving average of the model.
         why_no_logits: What kept the training step's from being found.
         last_layer: The submodule whose output moves the training step's logits.
+        scale: The factor, such as a temperature, by which the step multiplies them before the loss.
         rule: The submodule that is the module's own :class:`DecisionRule`, if it has one.
         biases: Otherwise the parameters that move the evaluated logits one for one: a bias, and its copies.
         heads: The ``nn.Linear`` that gives the evaluated logits, and then its copies.
@@ -44,6 +45,7 @@ class ModelAdapter:
     evaluation_logits: LogitsSource | None = None
     why_no_logits: str = "no submodule returned them"
     last_layer: str | None = None
+    scale: float = 1.0
     rule: str | None = None
     biases: list[str] = field(default_factory=list)
     heads: list[str] = field(default_factory=list)

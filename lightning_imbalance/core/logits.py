@@ -89,7 +89,7 @@ def find_logits(
             tensors = [
                 t
                 for t in _tensors_in(call.output)
-                if width_of(t) and size in (None, len(t)) and fits(call, width_of(t))
+                if width_of(t) and len(t) % (size or 1) == 0 and fits(call, width_of(t))
             ]
             yield from [(call, tensor) for tensor in tensors] or outermost(call.inner, fits)
 
@@ -103,6 +103,8 @@ def find_logits(
         found = list(outermost(trace.inner, lambda call, _: name in (None, call.name)))
         found = found[:1] if name is not None else found[-1:] if _every_parameter_ran(trace) else []
     found = [(call, tensor) for call, tensor in found if tensor.requires_grad] or found  # not a teacher's
+    firsts = {call.name: call for call, _ in reversed(found)}  # a step may run the model on several views
+    found = [(call, tensor) for call, tensor in found if call is firsts[call.name]]
     return [(LogitsSource(call.name, width_of(tensor), _is_activated(tensor)), call) for call, tensor in found]
 
 

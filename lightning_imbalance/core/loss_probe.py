@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_imbalance.core.logits import shaped_like, width_of
 from lightning_imbalance.core.seeding import seeded_generator
+from lightning_imbalance.functional.logits import two_columns
 
 Replace = Callable[[Tensor, int], Tensor]
 """Gives what takes the place of a tensor of logits of this width."""
@@ -32,9 +33,9 @@ _LOSSES: dict[Any, Callable[[Tensor], Tensor]] = {
 
 
 @contextmanager
-def at_layer(layer: nn.Module, width: int, replace: Replace) -> Iterator[None]:
-    """Replace the output of the last layer."""
-    with layer.register_forward_hook(lambda _, __, output: replace(output, width)):
+def at_layer(layer: nn.Module, width: int, scale: float, replace: Replace) -> Iterator[None]:
+    """Replace the output of the last layer, which the step multiplies by ``scale`` before the loss."""
+    with layer.register_forward_hook(lambda _, __, output: replace(output, width) / scale):
         yield
 
 
@@ -51,6 +52,33 @@ class AtLossFunction(TorchFunctionMode):
                 args = _LOSSES[function](self._replace(args[0], width_of(args[0]))), *args[1:]
             self._to_skip -= 1
         return function(*args, **(kwargs or {}))
+
+
+class _NotesLossInputs(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.logits: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (*_LOSSES, F.log_softmax, Tensor.log_softmax) and args and width_of(args[0]):
+            values = args[0].detach().float().reshape(len(args[0]), -1)
+            self.logits.append(two_columns(values.logit() if function is F.binary_cross_entropy else values))
+        return function(*args, **(kwargs or {}))
+
+
+def scale_before_loss(step: Callable[[], Any], layer: nn.Module, width: int) -> float:
+    """Measure the factor, such as a temperature, by which a step multiplies the last layer's output. 1 if unknown."""
+    pattern, received = (torch.arange(width) % 2 - 0.5) / 2, []
+    for logits in (0 * pattern, pattern):
+        with at_layer(layer, width, 1.0, lambda output, _, own=logits: shaped_like(own[None], output)):  # type: ignore[misc]
+            with _NotesLossInputs() as noted:
+                step()
+            received += [own for own in noted.logits if own.shape[1] == max(width, 2)][:1]
+    if len(received) < 2 or received[0].shape != received[1].shape:
+        return 1.0
+    ratios = (received[1] - received[0]).cpu().diff() / two_columns(pattern[None]).diff()
+    scale = float(ratios.median())
+    return scale if ((ratios - scale).abs() < 0.2 * abs(scale)).all() and abs(scale - 1) > 0.2 else 1.0
 
 
 class _Unreadable(BaseException):  # not an Exception, which would pass for a fault of the step

@@ -2,22 +2,23 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_imbalance.core.adapter import ModelAdapter, moves_one_for_one
 from lightning_imbalance.core.fields import Path, field_at, find_label_field
 from lightning_imbalance.core.hooks import ShiftsLogits
 from lightning_imbalance.core.labels import label_candidates, read_targets
-from lightning_imbalance.core.logits import LogitsExtractor, find_logits, looks_like_probabilities, traced
-from lightning_imbalance.core.loss_probe import AtLossFunction, LossProbe, at_layer, balanced_batches
+from lightning_imbalance.core.logits import Call, LogitsExtractor, find_logits, looks_like_probabilities, traced
+from lightning_imbalance.core.loss_probe import AtLossFunction, LossProbe, at_layer, balanced_batches, scale_before_loss
 from lightning_imbalance.core.plan import SamplingPlan
 from lightning_imbalance.core.protocols import ScoresBatches
 from lightning_imbalance.core.seeding import seed_globals
@@ -34,6 +35,13 @@ _MOST_ROWS_A_FIELD = 256
 
 class _BackwardReached(BaseException):
     """Ends a manually optimised step before it changes the weights."""
+
+
+class _StopsAtBackward(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.backward:
+            raise _BackwardReached(args[0])
+        return function(*args, **(kwargs or {}))
 
 
 class Inspection:
@@ -76,10 +84,16 @@ class Inspection:
         if given is not None:
             picked = [source.pick(call.output) for source, call in found]
             found = [pair for pair, own in zip(found, picked, strict=True) if _equal(own, given)][:1]
+        if len(found) > 1 and self._trainer.enable_validation:  # an auxiliary head is left out of validation
+            validated = {call.name for call in self._traced_evaluation(self._evaluation_batch())[0].backwards()}
+            found = [pair for pair in found if pair[0].name in validated] or found
         if len(found) == 1:
             [(adapter.training_logits, call)] = found
             adapter.width = found[0][0].width
             adapter.last_layer = call.last_layer(adapter.width)
+            if adapter.last_layer is not None and given is None:
+                layer = self._module.get_submodule(adapter.last_layer)
+                adapter.scale = scale_before_loss(partial(self._training_step, self._first), layer, adapter.width)
         elif found:
             adapter.why_no_logits = (
                 f"several outputs could be them, from {some_of(s.name or 'forward' for s, _ in found)}"
@@ -87,10 +101,13 @@ class Inspection:
         elif self.failure is not None:
             adapter.why_no_logits = f"a trial step failed with {self.failure!r}"
 
-    def measure_loss(self, may_relabel: bool) -> bool:
-        """Find the labels that the loss receives and its weight for each class. Tell whether that worked."""
+    def measure_loss(self, may_relabel: bool, at_last_layer: bool) -> bool:
+        """Find the labels that the loss receives and its weight for each class. Tell whether that worked.
+
+        ``at_last_layer`` also asks for proof that the loss takes that layer's output for logits.
+        """
         fields = label_candidates(self._loader.dataset, self._targets.rows) if may_relabel else []
-        for probe in self._probes():
+        for probe in islice(self._probes(), 1 if at_last_layer and self.adapter.last_layer is not None else None):
             weights = probe.class_weights(self._targets.labels) if self._targets.labels.unique().numel() > 1 else None
             has_rival = len(fields) > 1 and self._has_a_rival(fields)
             if fields and (weights is None or has_rival or (probe.mixes_rows and len(fields) > 1)):
@@ -110,11 +127,9 @@ class Inspection:
                 seed_globals(0, module.device)
                 return score_batch(self._trainer, adapter, self._on_device(batch)).logits
 
-        gives_scores = isinstance(module, ScoresBatches)
-        with trial(self._trainer), traced(module) as trace, self._trainer.precision_plugin.val_step_context():
-            output = (module.score_batch if gives_scores else evaluation_step(self._trainer))(self._on_device(batch))  # type: ignore[operator]
+        trace, output = self._traced_evaluation(batch)
         calls, trained = list(trace.backwards())[1:], adapter.training_logits
-        if gives_scores:
+        if isinstance(module, ScoresBatches):
             adapter.width = adapter.width or output.logits.shape[-1]
         elif trained is None:
             return
@@ -150,10 +165,24 @@ class Inspection:
 
         return moves_one_for_one(shifted(None), source.width, shifted)
 
+    def _traced_evaluation(self, batch: Any) -> tuple[Call, Any]:
+        module = self._module
+        step = module.score_batch if isinstance(module, ScoresBatches) else evaluation_step(self._trainer)
+        with trial(self._trainer), traced(module) as trace, self._trainer.precision_plugin.val_step_context():
+            return trace, step(self._on_device(batch))
+
     def _probes(self) -> Iterator[LossProbe]:
         places: list[Callable[..., Any]] = [partial(AtLossFunction, number) for number in range(3)]
         if self.adapter.last_layer is not None:
-            places.insert(0, partial(at_layer, self._module.get_submodule(self.adapter.last_layer), self.adapter.width))
+            places.insert(
+                0,
+                partial(
+                    at_layer,
+                    self._module.get_submodule(self.adapter.last_layer),
+                    self.adapter.width,
+                    self.adapter.scale,
+                ),
+            )
         return (LossProbe(lambda examples: self._training_step(examples)[0], at, self._batch_size) for at in places)
 
     def _has_a_rival(self, fields: list[Path]) -> bool:
@@ -218,7 +247,10 @@ class Inspection:
         seed_globals(0, module.device)
         module.on_train_batch_start(batch, index)
         try:
-            with self._trainer.precision_plugin.train_step_context():
+            with (
+                self._trainer.precision_plugin.train_step_context(),
+                nullcontext() if module.automatic_optimization else _StopsAtBackward(),
+            ):
                 outputs = call_step(module.training_step, batch, index)
         except _BackwardReached as reached:
             return reached.args[0], None

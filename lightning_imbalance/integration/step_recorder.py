@@ -48,6 +48,7 @@ class StepRecorder:
         logits = given_logits(self._given, self._module, batch, outputs)
         if logits is None and seen and source is not None:
             logits = source.pick(seen[0])
+            logits = logits if logits is None or self._adapter.scale == 1 else self._adapter.scale * logits
         if not self._is_checked and (logits is not None or (outputs and source is None)):
             self._check(logits, predictions)
         if logits is not None:

@@ -272,3 +272,47 @@ def test_an_active_round_is_scored_with_the_decision_of_its_best_weights():
     fit(module := FirstIsBest(), only_offsets(), loop, best)
     assert loop.rounds[1]["test/balanced_accuracy"] == pytest.approx(mean_recall(module)) and mean_recall(module) > 0.5
     torch.testing.assert_close(loaded(Net(), "saved/best.ckpt").state_dict(), module.state_dict(), atol=0, rtol=0)
+
+
+STEPS = {
+    "two views in one batch": lambda net, x, y: F.cross_entropy(net(torch.cat([x, x + 0.1])), y.repeat(2)),
+    "two calls": lambda net, x, y: F.cross_entropy(net(x), y) + F.cross_entropy(net(x + 0.1), y),
+    "a temperature": lambda net, x, y: F.cross_entropy(net(x) / 0.1, y),
+    "a low one, by hand": lambda net, x, y: -(net(x) / 3).log_softmax(1).gather(1, y[:, None]).mean(),
+    "distances": lambda net, x, y: F.cross_entropy(-net(x), y),
+}
+
+
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("name", STEPS)
+def test_what_a_step_does_around_the_model(name, validates):
+    class Own(Net):
+        def training_step(self, batch, batch_idx):
+            return STEPS[name](self.net, *batch)
+
+        def forward(self, x):
+            return -self.net(x) if name == "distances" else self.net(x)
+
+    fit(module := Own(), li.Rebalance("balanced_accuracy", power=0), max_epochs=5, limit_val_batches=float(validates))
+    assert mean_recall(module) > 0.68
+
+
+def test_an_auxiliary_head_is_not_the_one_that_is_validated():
+    class Auxiliary(Net):
+        def training_step(self, batch, batch_idx):
+            return sum(F.cross_entropy(head(batch[0]), batch[1]) for head in (self.auxiliary, self.net))
+
+    (module := Auxiliary()).auxiliary = nn.Linear(8, 3)
+    fit(module, only_offsets())
+    assert mean_recall(module) > 0.7
+
+
+def test_a_step_that_calls_backward_itself_takes_no_step_in_a_trial():
+    class Manual(Net):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            super().training_step(batch, batch_idx).backward()
+            self.optimizers().step()
+
+    (module := Manual()).automatic_optimization = False
+    assert fit(module, only_offsets()).global_step == 60 and mean_recall(module) > 0.7

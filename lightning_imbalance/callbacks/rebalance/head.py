@@ -69,7 +69,7 @@ def class_means(run: Run) -> Head:
     if not run.trainer.strategy.reduce_boolean_decision(bool(sample.extra.isfinite().all())):
         raise UnusableHeadError("its features are not finite")
     weight, bias = run.trainer.strategy.broadcast(class_mean_head(sample.extra, sample.labels, sample.logits.shape[1]))
-    bias = bias + _log_shares(run)
+    weight, bias = weight / run.adapter.scale, (bias + _log_shares(run)) / run.adapter.scale
     return (
         {"weight": weight.diff(dim=0), "bias": bias.diff()}
         if run.adapter.width == 1
@@ -79,7 +79,7 @@ def class_means(run: Run) -> Head:
 
 def validation_table(run: Run, means: Head | None) -> ScoreTable | None:
     """Score the first validation loader on all ranks. ``extra`` is what ``means`` in the head's place would add."""
-    trainer, batches, seen = run.trainer, [], 0
+    trainer, scale, batches, seen = run.trainer, run.adapter.scale, [], 0
     if not trainer.enable_validation:
         return None
     run.seed_at("tuning", run.progress.batches)
@@ -93,7 +93,9 @@ def validation_table(run: Run, means: Head | None) -> ScoreTable | None:
                 weight, bias = (values.to(logits.device) for values in means.values())
                 change = two_columns(F.linear(features.float(), weight, bias)) - two_columns(output.float())
             rows = fit_loop.example_positions(trainer, trainer.val_dataloaders, seen, len(logits))
-            batches.append(ScoreTable.of_batch(rows, logits, labels, change))
+            batches.append(
+                ScoreTable.of_batch(rows, scale * logits, labels, None if change is None else scale * change)
+            )
             seen += len(logits)
     except LookupError as error:
         raise ConfigurationError(

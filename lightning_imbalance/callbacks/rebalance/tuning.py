@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from lightning_imbalance.callbacks.rebalance.head import Head, UnusableHeadError, class_means, validation_table
@@ -23,7 +22,7 @@ _TEACHING_RATE = 0.5  # the weights follow an epoch late, so whole steps would o
 
 @dataclass
 class Tuner:
-    """Finds the offset and the blend for one fit's module. An offset has an entry for each column of the logits."""
+    """Finds the offset and the blend for one fit's module. An offset is in the units of the head's output."""
 
     run: Run
     objective: Objective | None
@@ -62,7 +61,7 @@ class Tuner:
             return None
         if self.teaches and present is not None:
             score = self._plain_score(table)
-            rule.tune(table._replace(logits=table.logits - two_columns(present[None])), counts)
+            rule.tune(table._replace(logits=table.logits - self.run.adapter.scale * two_columns(present[None])), counts)
             return self._agreed((present.lerp(self._columns(rule.offset), _TEACHING_RATE), None, score))
         options = []
         for blended in (None, means)[: 1 + (means is not None)]:
@@ -120,7 +119,7 @@ class Tuner:
         return (trained if target is None else trained.lerp(target.to(trained), self.blend)) + offset
 
     def _columns(self, offset: Tensor) -> Tensor:
-        return offset.diff().cpu() if self.run.adapter.width == 1 else offset.to("cpu", torch.float32, copy=True)
+        return (offset.diff() if self.run.adapter.width == 1 else offset).cpu() / self.run.adapter.scale
 
     def _agreed[T](self, choice: T) -> T:
         return self.run.trainer.strategy.broadcast(choice)
