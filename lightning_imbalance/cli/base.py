@@ -83,6 +83,7 @@ def _quieten() -> None:
         ".*does not have many workers",
         ".*is smaller than the logging interval",
         ".*exists and is not empty",
+        r"Found \d+ module\(s\) in eval mode",
         "You have overridden `on_before_batch_transfer`",
         ".*Be aware that when using `ckpt_path`",
         r".*Using `DistributedSampler` with the dataloaders\. During",

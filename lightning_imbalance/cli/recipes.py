@@ -5,6 +5,7 @@ A recipe is a LightningCLI config whose first line, a comment, describes it. It 
 - ``extends``: a recipe that is read first.
 - ``only_for``: the model classes that it fits.
 - ``method_options``: new values for arguments that the chosen method's recipe gives its callbacks.
+- ``defaults_for``: settings for each of some tasks, which hold unless any other recipe or flag says otherwise.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from lightning_imbalance.cli.class_names import names_as_text, restore_names
 from lightning_imbalance.errors import ConfigurationError
 
 KINDS = ("tasks", "methods", "overlays")
-OWN_KEYS = ("extends", "only_for", "method_options")
+OWN_KEYS = ("extends", "only_for", "method_options", "defaults_for")
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package, and a checkout beside it.
 _ROOT = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
@@ -70,6 +71,12 @@ def expand(args: list[str]) -> tuple[list[str], list[str]]:
     _check_fit(recipes)
     _apply_method_options(recipes)
     items.sort(key=lambda item: not (isinstance(item, Recipe) and item.is_task))
+    for recipe in recipes:
+        for task, defaults in recipe.content.get("defaults_for", {}).items():
+            for place in [
+                place for place, item in enumerate(items) if isinstance(item, Recipe) and item.path.stem == task
+            ]:
+                items.insert(place + 1, f"--config={json.dumps(defaults)}")
     return names_as_text([item.as_argument() if isinstance(item, Recipe) else item for item in items]), names
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -40,6 +41,7 @@ def stratified_folds(labels: Tensor, count: int) -> Tensor:
     return labels.argsort(stable=True).argsort() % count
 
 
+@threadpool_limits.wrap(1, "blas")  # between its steps, SciPy's idle threads spin on the cores that torch needs
 def fit_calibration(logits: Tensor, labels: Tensor, correction: Tensor, log_prior: Tensor) -> tuple[float, Tensor]:
     """Find the ``scale`` and ``bias`` with which ``softmax(scale * logits + correction + bias)`` fits the labels best.
 

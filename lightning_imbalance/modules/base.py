@@ -17,7 +17,7 @@ from lightning_imbalance.integration.fit_loop import example_positions, gather_o
 from lightning_imbalance.metrics import Scores
 
 CHECKPOINT_KEY = "lightning_imbalance"
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 Schedule = Literal["linear", "cosine", "constant"]
 
 
@@ -52,7 +52,7 @@ class TaskModule(LightningModule, HoldsStatistics):
         self.class_names = [str(name) for name in class_names]
         if len(set(self.class_names)) < max(len(self.class_names), 2):
             raise ConfigurationError("`class_names` must hold two or more names, all different.")
-        self.save_hyperparameters(ignore=["encoder_files", "backbone"])
+        self.save_hyperparameters(ignore=["encoder_files", "backbone", "backbone_source"])
         self.hparams["class_names"] = self.class_names
         self.scores: dict[str, Scores] = {}
         self._evaluated: list[dict[str, Tensor]] = []
@@ -181,10 +181,14 @@ class TaskModule(LightningModule, HoldsStatistics):
         return next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith(__package__))
 
     @staticmethod
-    def check_format(checkpoint: dict[str, Any]) -> None:
-        """Refuse a checkpoint that this version cannot know how to read."""
-        if checkpoint.get(CHECKPOINT_KEY, {}).get("format", CHECKPOINT_FORMAT) > CHECKPOINT_FORMAT:
+    def format_of(checkpoint: dict[str, Any]) -> int:
+        """Give a checkpoint's format, and refuse one that this version cannot know how to read."""
+        if (number := checkpoint.get(CHECKPOINT_KEY, {}).get("format", CHECKPOINT_FORMAT)) > CHECKPOINT_FORMAT:
             raise ConfigurationError("The checkpoint is from a later version of lightning-imbalance. Upgrade it.")
+        return number
+
+    def open_format_1(self) -> None:
+        """Use the encoder as version 0.1 did, for weights that it trained."""
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -200,7 +204,8 @@ class TaskModule(LightningModule, HoldsStatistics):
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.check_format(checkpoint)
+        if self.format_of(checkpoint) == 1:
+            self.open_format_1()
         saved = checkpoint.get("hyper_parameters", {}).get("class_names", self.class_names)
         if saved != self.class_names:
             raise ConfigurationError("The checkpoint was trained on different data: its classes are not these.")

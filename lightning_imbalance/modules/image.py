@@ -1,5 +1,6 @@
 """Image classification."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, override
 
 import torch
@@ -12,7 +13,7 @@ from lightning_imbalance.metrics import Scores
 from lightning_imbalance.metrics.pre_classifier import add_pre_classifier_scores
 from lightning_imbalance.modules.classifier import Classifier
 from lightning_imbalance.nn.attention import CBAM, FrequencyAwareAttention
-from lightning_imbalance.nn.image_encoder import ImageEncoder
+from lightning_imbalance.nn.image_encoder import ImageEncoder, Pooling
 from lightning_imbalance.nn.image_transform import Flip, ImageTransform
 
 
@@ -35,6 +36,9 @@ class ImageClassifier(Classifier):
         attention: ``fsa`` for frequency-aware spatial attention, or ``cbam``.
         attention_options: Further arguments of :class:`FrequencyAwareAttention` or :class:`CBAM`.
         pre_classifier_weight: That of the loss that trains FSA's pre-classifier.
+        pooling: A timm model's ``own``, such as a ViT's class token; or the mean of a ViT's ``patches``, which
+            attention always uses.
+        backbone_source: Set by a checkpoint, so that loading one downloads nothing.
     """
 
     encoder: ImageEncoder
@@ -52,6 +56,8 @@ class ImageClassifier(Classifier):
         attention: Literal["fsa", "cbam"] | None = None,
         attention_options: dict[str, Any] | None = None,
         pre_classifier_weight: float = 0.3,
+        pooling: Pooling = "own",
+        backbone_source: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(class_names, **kwargs)
@@ -59,17 +65,39 @@ class ImageClassifier(Classifier):
         if backbone is None:
             raise ConfigurationError("The checkpoint's backbone is your own: give it as `backbone=`, or its --config.")
         self.hparams["backbone"] = backbone if isinstance(backbone, str) else None
-        self.encoder = ImageEncoder(backbone, image_size, pretrained, mean, std)
+        check_choice("pooling", pooling, ("own", "patches"))
+        if attention is not None and self.is_frozen:
+            raise ConfigurationError("Attention needs a feature map, and a frozen backbone gives only pooled features.")
+        pooling = pooling if attention is None else "patches"
+        self.encoder = ImageEncoder(backbone, image_size, pretrained, mean, std, pooling, backbone_source)
         self.image_size = self.encoder.image_size
-        self.transform = ImageTransform(self.image_size, self.encoder.mean, self.encoder.std, flip, crop)
+        self.transform = ImageTransform(
+            self.image_size, self.encoder.mean, self.encoder.std, *(("none", 1.0) if self.is_frozen else (flip, crop))
+        )
         self.add_head(self.encoder.width)  # before the attention, so that a seed gives every method the same head
         self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
         self.needs_class_counts |= attention == "fsa"
 
     @override
-    def embed(self, batch: Any) -> Tensor:
-        features = self._features(batch)
-        return self.encoder.pool(features if self.attention is None else self.attention(features).features)
+    def encode(self, batch: Any) -> Tensor:
+        if self.attention is None:
+            return self.encoder.vector(self.transform(_images_of(batch)))
+        return self.encoder.pool(self.attention(self._features(batch)).features)
+
+    @override
+    def contents_of(self, batch: Any) -> list[bytes]:
+        images = _images_of(batch).cpu()
+        kind = f"{images.dtype} {images.shape[1:]}".encode()
+        return [kind + image.tobytes() for image in images.contiguous().view(torch.uint8).numpy()]
+
+    @override
+    def inputs_at(self, batch: Any, places: Tensor) -> Any:
+        return _images_of(batch)[places]
+
+    @override
+    def open_format_1(self) -> None:
+        self.hparams["pooling"] = "patches"
+        self.encoder.pool_as_version_0_1()
 
     @override
     def loss_and_logits(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,11 +149,10 @@ class ImageClassifier(Classifier):
 
     @override
     def rebuild_arguments(self) -> dict[str, Any]:
-        return {"pretrained": False}
+        return {"pretrained": False, "backbone_source": self.encoder.source}
 
     def _features(self, batch: Any) -> Tensor:
-        images = batch if isinstance(batch, Tensor) else batch[0 if isinstance(batch, tuple | list) else "images"]
-        return self.encoder(self.transform(images))
+        return self.encoder(self.transform(_images_of(batch)))
 
     def _make_attention(self, kind: str, options: dict[str, Any]) -> CBAM | FrequencyAwareAttention:
         if (channels := self.encoder.channels) is None:
@@ -136,3 +163,7 @@ class ImageClassifier(Classifier):
             return FrequencyAwareAttention(channels, len(self.class_names), **options)
         except TypeError as error:
             raise ConfigurationError(f"`attention_options` do not fit {kind!r}: {error}") from None
+
+
+def _images_of(batch: Any) -> Tensor:
+    return batch if isinstance(batch, Tensor) else batch["images" if isinstance(batch, Mapping) else 0]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, override
 
+import torch
 from torch import Tensor
 
 from lightning_imbalance.errors import check_choice
@@ -64,7 +65,21 @@ class TextClassifier(Classifier, ReadsText):
         self.add_head(self.encoder.width)
 
     @override
-    def embed(self, batch: Mapping[str, Tensor]) -> Tensor:
+    def contents_of(self, batch: Mapping[str, Tensor]) -> list[bytes]:
+        tokens = (
+            torch.stack([batch[name] for name in ("input_ids", "token_type_ids") if name in batch], dim=2).cpu().numpy()
+        )
+        return [
+            own[real].tobytes() for own, real in zip(tokens, batch["attention_mask"].bool().cpu().numpy(), strict=True)
+        ]
+
+    @override
+    def inputs_at(self, batch: Mapping[str, Tensor], places: Tensor) -> Any:
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        return self.encoder.prepare({name: batch[name][places] for name in names if name in batch})
+
+    @override
+    def encode(self, batch: Mapping[str, Tensor]) -> Tensor:
         hidden = self.encoder(batch)
         if self.hparams["pooling"] == "cls":
             return hidden[:, 0]

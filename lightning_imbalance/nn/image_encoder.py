@@ -1,7 +1,7 @@
 """An image backbone, in two halves so that attention can go between them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,11 @@ from lightning_imbalance.core.modes import evaluating
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.extras import require
 from lightning_imbalance.nn.attention import as_grid
+from lightning_imbalance.nn.unused import freeze_unused
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
+
+Pooling = Literal["own", "patches"]
 
 
 class ImageEncoder(nn.Module):
@@ -24,10 +27,13 @@ class ImageEncoder(nn.Module):
         pretrained: Load the timm model's weights.
         mean: Of each input channel. By default as the backbone was trained, or ImageNet's if it does not say.
         std: Likewise.
+        pooling: A timm model's ``own``, such as a ViT's class token; or the mean of a ViT's ``patches``.
+        source: What :attr:`source` was, so that a backbone from a hub or a folder is rebuilt without them.
 
     Attributes:
         channels: Those of the feature map, or ``None`` if the backbone gives only a vector.
         width: That of the pooled vector.
+        source: The architecture and settings of a backbone from a hub or a folder.
     """
 
     def __init__(
@@ -37,10 +43,15 @@ class ImageEncoder(nn.Module):
         pretrained: bool = True,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
+        pooling: Pooling = "own",
+        source: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if isinstance(backbone, str):
-            backbone = _small_network() if backbone == "small" else _timm_model(backbone, image_size, pretrained)
+        self.pooling, self.source = pooling, source
+        if backbone == "small":
+            backbone = _small_network()
+        elif isinstance(backbone, str):
+            backbone, self.source = _timm_model(backbone, image_size, pretrained, source)
         self.backbone: Any = backbone
         trained_with = {**_IMAGENET, **getattr(backbone, "pretrained_cfg", {})}
         self.mean, self.std = tuple(mean or trained_with["mean"]), tuple(std or trained_with["std"])
@@ -48,7 +59,6 @@ class ImageEncoder(nn.Module):
         self._is_timm = hasattr(backbone, "forward_features") and hasattr(backbone, "forward_head")
         self._channels_come_last = getattr(backbone, "output_fmt", None) == "NHWC"
         self._measure()
-        self._freeze_unused_classifier()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -60,6 +70,26 @@ class ImageEncoder(nn.Module):
             return as_grid(features[:, getattr(self.backbone, "num_prefix_tokens", 0) :])
         return features
 
+    def vector(self, images: Tensor) -> Tensor:
+        """Give each image's pooled features."""
+        if self._is_timm and self.pooling == "own":
+            return self._own_pooling(self._features(images))
+        return self.pool(self(images))
+
+    def pool_as_version_0_1(self) -> None:
+        """Average a ViT's patches, and train the parameters that an optimiser's saved state expects."""
+        self.pooling = "patches"
+        if self._is_timm and self._has_tokens:
+            for parameter in self._unused:
+                parameter.requires_grad_(True)
+            classifiers = self.backbone.get_classifier()
+            for module in (
+                *(classifiers if isinstance(classifiers, tuple) else [classifiers]),
+                getattr(self.backbone, "attn_pool", None),
+            ):
+                if isinstance(module, nn.Module):
+                    module.requires_grad_(False)
+
     def pool(self, features: Tensor) -> Tensor:
         """Average over positions, with whatever layers a timm model has after its pooling."""
         if features.ndim == 2:
@@ -70,7 +100,11 @@ class ImageEncoder(nn.Module):
             norm = getattr(self.backbone, "fc_norm", None)
             return features.mean((2, 3)) if norm is None else norm(features.mean((2, 3)))
         layout = features.permute(0, 2, 3, 1) if self._channels_come_last else features
-        return self.backbone.forward_head(layout, pre_logits=True)
+        return self._own_pooling(layout)
+
+    def _own_pooling(self, features: Tensor) -> Tensor:
+        pooled = self.backbone.forward_head(features, pre_logits=True)
+        return pooled if pooled.ndim == 2 else pooled.mean((2, 3))  # some heads pool only when they have classes
 
     def _features(self, images: Tensor) -> Tensor:
         return self.backbone.forward_features(images) if self._is_timm else self.backbone(images)
@@ -82,29 +116,38 @@ class ImageEncoder(nn.Module):
                 self._has_tokens = self._features(blank).ndim == 3
                 features = self(blank)
                 self.channels: int | None = features.shape[1] if features.ndim == 4 else None
-                self.width: int = self.pool(features).shape[1]
+                self.width: int = self.vector(blank).shape[1]
+            # A module of the user's may take other paths in training.
+            self._unused = freeze_unused(self, lambda: self.vector(blank)) if self._is_timm else []
         except (RuntimeError, AssertionError, AttributeError) as error:
             raise ConfigurationError(
                 f"The backbone must turn {len(self.mean)}-channel images of {self.image_size} px into one tensor: "
                 f"{error}. Check `image_size`, `mean` and `std`."
             ) from error
 
-    def _freeze_unused_classifier(self) -> None:
-        """DDP would take a parameter that gets no gradient for a fault."""
-        if self._is_timm:
-            classifiers = self.backbone.get_classifier()
-            unused = [*(classifiers if isinstance(classifiers, tuple) else [classifiers])]
-            for module in unused + ([getattr(self.backbone, "attn_pool", None)] if self._has_tokens else []):
-                if isinstance(module, nn.Module):
-                    module.requires_grad_(False)
 
-
-def _timm_model(name: str, image_size: int | None, pretrained: bool) -> nn.Module:
+def _timm_model(
+    name: str, size: int | None, pretrained: bool, source: dict[str, Any] | None
+) -> tuple[nn.Module, dict[str, Any] | None]:
     timm = require("timm", "vision")
     try:
-        known = timm.models.get_pretrained_cfg(name) if ":" not in name else None
-        resized = {"img_size": image_size} if image_size and known is not None and known.fixed_input_size else {}
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **resized)
+        place, _, address = name.partition(":")
+        if address and source is None:
+            read = (
+                timm.models._hub.load_model_config_from_path
+                if place == "local-dir"
+                else timm.models.load_model_config_from_hf
+            )
+            config, architecture, arguments = read(address)
+            source = {"model_name": architecture, "pretrained_cfg": config, **(arguments or {})}
+        known = timm.models.get_pretrained_cfg(name) if source is None else None
+        is_fixed = source["pretrained_cfg"].get("fixed_input_size") if source else known and known.fixed_input_size
+        settings = {
+            **(source or {"model_name": name}),
+            "num_classes": 0,
+            **({"img_size": size} if size and is_fixed else {}),
+        }
+        return timm.create_model(pretrained=pretrained, **settings), source
     except Exception as error:  # timm, the hub and the network each have their own types
         raise ConfigurationError(f"Could not load the backbone {name!r}: {error}") from error
 

@@ -80,7 +80,7 @@ class Results:
     def epochs(self) -> pd.DataFrame:
         """What was logged in each epoch of every run that trained."""
         trained = [pd.DataFrame() if "trained_as" in o.run.results() else o.run.epochs() for o in self.finished]
-        return self._joined([log.reset_index() for log in trained])
+        return self._joined([log.copy().reset_index() for log in trained])
 
     def _joined(self, tables: list[pd.DataFrame]) -> pd.DataFrame:
         pairs = zip(self.finished, tables, strict=True)

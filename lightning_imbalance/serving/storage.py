@@ -14,7 +14,7 @@ from lightning_imbalance.data.files import check_unused
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.modules.base import CHECKPOINT_KEY, TaskModule
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 DATA_CLASSES = {
     "TextClassifier": "TextDataModule",
     "ImageClassifier": "ImageDataModule",
@@ -49,8 +49,9 @@ def restore_module(checkpoint: dict[str, Any], **arguments: Any) -> TaskModule:
     """Rebuild one of our modules, with no download."""
     if (task := task_of(checkpoint)) is None:
         raise ConfigurationError("The checkpoint is not of one of this package's modules.")
-    TaskModule.check_format(checkpoint)
+    TaskModule.format_of(checkpoint)
     model = getattr(lightning_imbalance, task)(**{**checkpoint["hyper_parameters"], **arguments})
+    model.on_load_checkpoint(checkpoint)
     model.load_state_dict(checkpoint["state_dict"])
     return model
 
@@ -87,4 +88,8 @@ def _read_export(folder: Path) -> dict[str, Any]:
         arguments["encoder_files"] = {
             file.name: file.read_bytes().decode("latin-1") for file in (folder / _ENCODER).iterdir()
         }
-    return {CHECKPOINT_KEY: {"task": task}, "hyper_parameters": arguments, "state_dict": weights}
+    return {
+        CHECKPOINT_KEY: {"task": task, "format": description["format"]},
+        "hyper_parameters": arguments,
+        "state_dict": weights,
+    }

@@ -11,6 +11,7 @@ NAMES = {kind: [name for name, path in recipes.bundled().items() if path.parent.
 IMAGES_ONLY = {"cbam", "fsa", "wsfsa", "wsfsa-bias"}
 CLASSIFIERS_ONLY = {
     "focal",
+    "frozen",
     "balanced-softmax",
     "class-balanced",
     "ldam-drw",

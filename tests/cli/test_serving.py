@@ -120,10 +120,10 @@ def test_serving_images_from_memory_and_bad_exports(command, tasks):
         li.export(predictor.model, "pets")
     li.export(predictor.model, "model")
     description = json.loads(Path("model/model.json").read_text())
-    assert (description["format"], description["class_names"]) == (1, ["cat", "dog", "owl"])
+    assert (description["format"], description["class_names"]) == (2, ["cat", "dog", "owl"])
     Path("model/model.safetensors").write_bytes(b"cut")
     with pytest.raises(li.ImbalanceError, match="not a whole export"):
         li.load("model")
-    Path("model/model.json").write_text(json.dumps({**description, "format": 2}))
+    Path("model/model.json").write_text(json.dumps({**description, "format": 3}))
     with pytest.raises(li.ImbalanceError, match="later version"):
         li.load("model")

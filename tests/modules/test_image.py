@@ -1,4 +1,7 @@
+import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from lightning_imbalance import ImageClassifier, ImageDataModule, ImbalanceError, WeightedSampling
+from lightning_imbalance import ImageClassifier, ImageDataModule, ImbalanceError, WeightedSampling, export, load
 from lightning_imbalance.reports.model_cost import model_cost
 from tests import tiny
 
@@ -152,3 +155,37 @@ def test_mixed_precision_with_clipping(data):
     model = small(attention="fsa")
     tiny.trainer(max_epochs=1, precision="bf16-mixed", gradient_clip_val=1.0).fit(model, data)
     assert math.isfinite(model.scores["val"].overall["loss"])
+
+
+@pytest.mark.parametrize(
+    "name", ["test_vit", "test_vit3", "efficientvit_b0", "efficientvit_m0", "deit_tiny_distilled_patch16_224"]
+)
+def test_a_backbone_pools_as_it_was_trained_and_leaves_no_parameter_without_a_gradient(name):
+    model = ImageClassifier(NAMES, name, pretrained=False, image_size=224 if name.endswith("m0") else 64)
+    images = torch.randn(2, 3, model.image_size, model.image_size)
+    model(images).sum().backward()
+    assert all(own.grad is not None for own in model.parameters() if own.requires_grad)
+    own = model.eval().encoder.backbone(images)
+    torch.testing.assert_close(model.embed(images), own if own.ndim == 2 else own.mean((2, 3)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_vit_of_format_1_still_averages_its_patches():
+    old = ImageClassifier(NAMES, "test_vit", pretrained=False, image_size=32, pooling="patches").eval()
+    export(old, "model")
+    description = json.loads(Path("model/model.json").read_text())
+    del description["arguments"]["pooling"]
+    Path("model/model.json").write_text(json.dumps({**description, "format": 1}))
+    export(load("model").model, "again")
+    images = torch.randn(2, 3, 32, 32)
+    assert all(torch.equal(load(folder).model.eval()(images), old(images)) for folder in ("model", "again"))
+
+
+def test_an_export_does_not_need_the_place_that_its_backbone_came_from():
+    import timm
+
+    timm.models._hub.save_for_hf(timm.create_model("test_vit", depth=2), "own", model_args={"depth": 2})
+    model = ImageClassifier(NAMES, "local-dir:own", image_size=32).eval()
+    export(model, "model")
+    shutil.rmtree("own")
+    images = torch.randn(2, 3, 32, 32)
+    assert len(model.encoder.backbone.blocks) == 2 and torch.equal(load("model").model.eval()(images), model(images))
