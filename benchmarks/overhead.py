@@ -20,6 +20,9 @@ class TinyMLP(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
 
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.training_step(batch, batch_idx))
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import f1_score
+from torch.utils.data import DataLoader, Subset
 
 from benchmarks import workloads
 from benchmarks.overhead import TinyMLP, added_by, tiny_loader
@@ -14,9 +15,12 @@ from lightning_imbalance.functional.offsets import tune_offset
 from lightning_imbalance.functional.priors import log_prior
 
 
-def epochs(name, *args, **settings):
+def epochs(name, module, loader, turns, **settings):
+    settings["validation"] = DataLoader(Subset(loader.dataset, range(len(loader.dataset) // 4)), loader.batch_size)
     for what, blend in (("with", 0.5), ("without", 0)):
-        yield added_by(Rebalance(blend=blend), f"A later epoch {what} the blend, {name}", *args, **settings)
+        yield added_by(
+            Rebalance(blend=blend), f"A later epoch {what} the blend, {name}", module, loader, turns, **settings
+        )
 
 
 def tuning(size, classes):

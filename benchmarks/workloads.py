@@ -67,13 +67,15 @@ class Stopwatch(pl.Callback):
         self.seconds = now() - self.started
 
 
-def epoch_timer(module, loader, *callbacks, **settings):
+def epoch_timer(module, loader, *callbacks, validation=None, **settings):
     """Give a function that trains for one more epoch and returns its seconds."""
+    if validation is not None:
+        settings |= {"limit_val_batches": 1.0, "num_sanity_val_steps": 0}
     trainer = quiet_trainer(stopwatch := Stopwatch(), *callbacks, max_epochs=0, **settings)
 
     def measure():
         trainer.fit_loop.max_epochs += 1
-        trainer.fit(module, loader)
+        trainer.fit(module, loader, validation)
         return stopwatch.seconds
 
     return measure
