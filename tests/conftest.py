@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import socket
@@ -19,6 +20,13 @@ torch.set_num_threads(1)
 @pytest.fixture(scope="session", autouse=True)
 def fork_server():
     tiny.preload_for_workers()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Keep the garbage collector from going through all that has been imported, again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

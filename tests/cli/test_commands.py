@@ -64,16 +64,16 @@ def test_predicting_texts_needs_only_the_checkpoint(command, tasks, encoder):
     shutil.move(only_run() / "best.ckpt", "model.ckpt")
     shutil.rmtree("copy")
     Path("text.csv").unlink()
-    texts = ["my password, please 2501", "=1+1 the invoice is very very 7001", "NA"]
+    texts = ["my password, please 2501", "the invoice is very very 7001", "=1+1", "NA"]
     Path("lines.txt").write_text("\n".join(texts))
     tiny.write_table("new.csv", enumerate(texts), ("id", "Text"))
     printed = list(csv.DictReader(io.StringIO(command("predict --ckpt_path model.ckpt --data.path lines.txt"))))
-    assert [row["text"] for row in printed] == [texts[0], f"'{texts[1]}", "NA"]
+    assert [row["text"] for row in printed] == [*texts[:2], "'=1+1", "NA"]
     assert [row["prediction"] for row in printed[:2]] == ["login", "billing"]
     assert sum(float(printed[0][f"p({name})"]) for name in tiny.TOPICS) == pytest.approx(1, abs=1e-4)
     command("predict --ckpt_path model.ckpt --data.path new.csv --output out.jsonl")
     records = pd.read_json("out.jsonl", lines=True, dtype=False)
-    assert records["text"].tolist() == texts and records["id"].tolist() == ["0", "1", "2"]
+    assert records["text"].tolist() == texts and records["id"].tolist() == ["0", "1", "2", "3"]
     assert records["confidence"].tolist() == pytest.approx([float(row["confidence"]) for row in printed], abs=1e-4)
     tiny.write_table("checked.csv", [(texts[0], "login"), (texts[1], "login")])
     command("test --ckpt_path model.ckpt --data.test_path checked.csv --output scores.json")
