@@ -71,13 +71,16 @@ def expand(args: list[str]) -> tuple[list[str], list[str]]:
     _check_fit(recipes)
     _apply_method_options(recipes)
     items.sort(key=lambda item: not (isinstance(item, Recipe) and item.is_task))
-    for recipe in recipes:
-        for task, defaults in recipe.content.get("defaults_for", {}).items():
-            for place in [
-                place for place, item in enumerate(items) if isinstance(item, Recipe) and item.path.stem == task
-            ]:
-                items.insert(place + 1, f"--config={json.dumps(defaults)}")
-    return names_as_text([item.as_argument() if isinstance(item, Recipe) else item for item in items]), names
+    arguments = []
+    for item in items:
+        arguments += [item.as_argument(), *_defaults_for(item, recipes)] if isinstance(item, Recipe) else [item]
+    return names_as_text(arguments), names
+
+
+def _defaults_for(task: Recipe, recipes: list[Recipe]) -> list[str]:
+    """Give what the recipes set for a task, as arguments to put right after it."""
+    by_task = [recipe.content.get("defaults_for", {}) for recipe in reversed(recipes)]
+    return [f"--config={json.dumps(own[task.path.stem])}" for own in by_task if task.path.stem in own]
 
 
 def show(args: list[str]) -> None:

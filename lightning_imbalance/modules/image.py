@@ -71,9 +71,9 @@ class ImageClassifier(Classifier):
         pooling = pooling if attention is None else "patches"
         self.encoder = ImageEncoder(backbone, image_size, pretrained, mean, std, pooling, backbone_source)
         self.image_size = self.encoder.image_size
-        self.transform = ImageTransform(
-            self.image_size, self.encoder.mean, self.encoder.std, *(("none", 1.0) if self.is_frozen else (flip, crop))
-        )
+        if self.is_frozen:  # each image is encoded only once
+            flip, crop = "none", 1.0
+        self.transform = ImageTransform(self.image_size, self.encoder.mean, self.encoder.std, flip, crop)
         self.add_head(self.encoder.width)  # before the attention, so that a seed gives every method the same head
         self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
         self.needs_class_counts |= attention == "fsa"
