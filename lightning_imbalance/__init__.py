@@ -4,7 +4,9 @@ __lazy_modules__ = [
     "lightning_imbalance",
     "lightning_imbalance.callbacks.active.ddsud",
     "lightning_imbalance.callbacks.active.loop",
+    "lightning_imbalance.callbacks.auto_tuning",
     "lightning_imbalance.callbacks.rebalance.callback",
+    "lightning_imbalance.callbacks.rebalance.cosine_start",
     "lightning_imbalance.callbacks.sampling.adaptive_sampling",
     "lightning_imbalance.callbacks.sampling.history",
     "lightning_imbalance.callbacks.sampling.methods",
@@ -30,7 +32,9 @@ __lazy_modules__ = [
 from lightning_imbalance import metrics, nn
 from lightning_imbalance.callbacks.active.ddsud import DDSUD
 from lightning_imbalance.callbacks.active.loop import ActiveLearningLoop
+from lightning_imbalance.callbacks.auto_tuning import AutoTuning
 from lightning_imbalance.callbacks.rebalance.callback import Rebalance
+from lightning_imbalance.callbacks.rebalance.cosine_start import CosineHeadStart
 from lightning_imbalance.callbacks.sampling.adaptive_sampling import AdaptiveSampling
 from lightning_imbalance.callbacks.sampling.history import PredictionHistory
 from lightning_imbalance.callbacks.sampling.methods import SAB, SABI, ActiveBias, RecencyBias
@@ -60,7 +64,9 @@ __all__ = [
     "ActiveLearningLoop",
     "AdaptiveSampling",
     "AdaptiveWarmup",
+    "AutoTuning",
     "BatchScores",
+    "CosineHeadStart",
     "ImageClassifier",
     "ImageDataModule",
     "ImagePoolDataModule",

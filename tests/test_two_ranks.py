@@ -41,6 +41,8 @@ def test_two_processes(encoder, subtests):
     with subtests.test("Rebalance finds the head and the offsets that one device does"):
         alone = two_ranks.rebalanced_with_fixed_weights(encoder)
         assert ranks[0]["rebalanced"] == ranks[1]["rebalanced"] == pytest.approx(alone, abs=1e-3)
+    with subtests.test("adapters train after a frozen stage"):
+        assert ranks[0]["adapted"][0] and ranks[0]["adapted"] == ranks[1]["adapted"]
     with subtests.test("ranks with different data are refused"):
         assert all("ranks have different training rows" in results["refusal"] for results in ranks)
 

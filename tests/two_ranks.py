@@ -66,6 +66,13 @@ def rebalanced_with_fixed_weights(encoder, **settings):
     return torch.cat(parts).tolist()
 
 
+def adapted(encoder, **settings):
+    data = li.TextDataModule("text.csv", batch_size=8)
+    model = li.TextClassifier(data.class_names, encoder, tuning="lora", frozen_share=0.5)
+    tiny.trainer(li.Rebalance(blend=0), max_epochs=2, **settings).fit(model, data)
+    return model.is_adapted, resuming.plain(dict(model.state_dict()))
+
+
 def sampled(method, **settings):
     torch.manual_seed(int(os.environ.get("RANK", 0)))  # under torchrun the ranks are seeded differently
     callbacks, module = METHODS[method](), Toy()
@@ -84,6 +91,7 @@ def everything(encoder, ddp):
         sabi = li.SABI(warmup_epochs=1, source="refresh" if index == 2 else "train")
         tiny.trainer(sabi, max_epochs=2, limit_val_batches=1, **ddp).fit(model, data)
         results["trained", index] = resuming.plain({"history": sabi.state_dict(), "head": model.head.weight})
+    results["adapted"] = adapted(encoder, **ddp)
     results["rebalanced"] = rebalanced_with_fixed_weights(encoder, **ddp)
     try:
         fit([li.SABI()], train=loader(TensorDataset(X, Y.roll(torch.distributed.get_rank()))), **ddp)

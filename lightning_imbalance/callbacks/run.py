@@ -26,6 +26,7 @@ ROLES = {
     "warmup": "decide when warm-up ends",
     "pressure": "set the selection pressure",
     "sampler": "set the sampling weights",
+    "head": "start the head",
     "decision": "tune the decision",
     "rows": "choose the labelled rows",
 }

@@ -63,5 +63,5 @@ def _as_text(value: str, flag: str) -> Any:
 def _shares(prior: Any) -> dict[str, float]:
     try:
         return {name: float(share) for name, share in prior.items()}
-    except AttributeError, TypeError, ValueError:
+    except (AttributeError, TypeError, ValueError) as _:
         raise ConfigurationError("--prior takes each class's share as a number, as in --prior.ill 0.01.") from None

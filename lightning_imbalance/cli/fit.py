@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_imbalance.callbacks.active.loop import ActiveLearningLoop
+from lightning_imbalance.callbacks.auto_tuning import AutoTuning
 from lightning_imbalance.callbacks.coordinator import run_of
 from lightning_imbalance.callbacks.part import Method
 from lightning_imbalance.callbacks.rebalance.callback import Rebalance
@@ -29,7 +30,6 @@ from lightning_imbalance.cli.run_split import use_split_of
 from lightning_imbalance.cli.wandb_setup import prepare_wandb
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError
-from lightning_imbalance.functional.offsets import EXPECTED_TAU
 from lightning_imbalance.metrics.scores import lower_is_better
 from lightning_imbalance.serving.storage import read_checkpoint
 
@@ -145,7 +145,7 @@ class FitCLI(RecipeCLI):
         scores = "its validation scores are" if run.adapter.rule else f"rebalance/val_{objective} is"
         notes = [f"Rebalance tunes its decision on validation data, so {scores} cross-fitted."]
         judged = self.config["monitor"].removeprefix("val/")
-        if judged != objective and judged in EXPECTED_TAU:
+        if judged != objective and judged in ("macro_f1", "balanced_accuracy"):
             recipe = "rebalance" if judged == "macro_f1" else "rebalance-balanced"
             notes.append(
                 f"Rebalance aimed at {objective}, but checkpoints were picked by {judged}. To make them agree, pass "
@@ -195,4 +195,6 @@ class FitCLI(RecipeCLI):
         for callback in given:
             if isinstance(callback, ActiveLearningLoop):
                 callback.output_dir = callback.output_dir or str(folder)
+            elif isinstance(callback, AutoTuning):
+                callback.follow(monitor)
         return [*added, *given]

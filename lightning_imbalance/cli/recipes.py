@@ -78,8 +78,11 @@ def expand(args: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _defaults_for(task: Recipe, recipes: list[Recipe]) -> list[str]:
-    """Give what the recipes set for a task, as arguments to put right after it."""
-    by_task = [recipe.content.get("defaults_for", {}) for recipe in reversed(recipes)]
+    """Give what the recipes set for a task, as arguments to put right after it. An overlay has the last word."""
+    by_task = [
+        recipe.content.get("defaults_for", {})
+        for recipe in sorted(recipes, key=lambda own: own.path.parent == _ROOT / "overlays")
+    ]
     return [f"--config={json.dumps(own[task.path.stem])}" for own in by_task if task.path.stem in own]
 
 

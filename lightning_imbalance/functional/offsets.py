@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lightning_imbalance.functional.decisions import stratified_folds
 
-Objective = Literal["macro_f1", "balanced_accuracy"]
+Objective = Literal["macro_f1", "balanced_accuracy", "accuracy"]
 # With calibrated probabilities, taking off the whole prior is best for balanced accuracy. F1 wants some precision too.
-EXPECTED_TAU: dict[str, float] = {"macro_f1": 0.5, "balanced_accuracy": 1.0}
+EXPECTED_TAU: dict[str, float] = {"macro_f1": 0.5, "balanced_accuracy": 1.0, "accuracy": 0.0}
 _TAU_DEVIATION = 1.0
 _STEPS = torch.linspace(-2, 2, 41)
 _FOLDS = 5
@@ -58,6 +58,8 @@ def objective_scores(decisions: Tensor, labels: Tensor, num_classes: int, object
         >>> objective_scores(torch.tensor([[0, 0, 0], [0, 1, 1]]), torch.tensor([0, 0, 1]), 2, "balanced_accuracy")
         tensor([0.5000, 0.7500])
     """
+    if objective == "accuracy":
+        return (decisions == labels).float().mean(1)
     blank = torch.zeros(len(decisions), num_classes)
     support = torch.bincount(labels, minlength=num_classes)
     hits = blank.scatter_add(1, decisions, (decisions == labels).float())

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, Literal, override
+from typing import Any, Literal, Self, override
 
 import torch
 from lightning.pytorch import LightningModule
@@ -26,7 +26,7 @@ class TaskModule(LightningModule, HoldsStatistics):
 
     Args:
         class_names: The name of each class or tag, in the order of their ids. A DataModule's ``class_names`` fit.
-        learning_rate: That of the pretrained part.
+        learning_rate: That of the pretrained part, or of its adapters.
         head_learning_rate: That of everything else. ``None`` means the same.
         weight_decay: AdamW's, on matrices only. 0 makes it Adam.
         schedule: How the learning rate falls after its warm-up.
@@ -57,7 +57,7 @@ class TaskModule(LightningModule, HoldsStatistics):
         self.scores: dict[str, Scores] = {}
         self._evaluated: list[dict[str, Tensor]] = []
         self._examples_seen = 0
-        self._total_steps = 1
+        self._total_steps, self._head_only_steps = 1, 0
 
     # What a task supplies
 
@@ -88,18 +88,28 @@ class TaskModule(LightningModule, HoldsStatistics):
     # Training
 
     @property
-    def progress(self) -> float:
-        """The share of the learning-rate schedule that is done."""
+    def steps_done(self) -> int:
+        """The steps of the learning-rate schedule that are done."""
         configs = self.trainer.lr_scheduler_configs
-        return configs[0].scheduler.last_epoch / self._total_steps if configs else 0.0
+        return configs[0].scheduler.last_epoch if configs else 0
+
+    @property
+    def progress(self) -> float:
+        """Their share of the schedule."""
+        return self.steps_done / self._total_steps
+
+    def head_only_steps(self, steps: int) -> int:
+        """Say how many of these steps come before the pretrained part starts to train."""
+        return 0
 
     @override
     def configure_optimizers(self) -> Any:
         settings = self.hparams
         pretrained = {id(parameter) for parameter in self.encoder.parameters()}
         groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+        idle = set(map(id, getattr(self.encoder, "idle", ())))  # saved optimisers have a place for these
         for parameter in self.parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad or id(parameter) in idle:
                 groups.setdefault((id(parameter) in pretrained, parameter.ndim > 1), []).append(parameter)
         rates = {True: settings["learning_rate"], False: settings["head_learning_rate"] or settings["learning_rate"]}
         # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
@@ -116,10 +126,10 @@ class TaskModule(LightningModule, HoldsStatistics):
             if settings["schedule"] != "constant":
                 raise ConfigurationError("A falling learning rate needs `max_epochs` or `max_steps` in the Trainer.")
             steps = 0
-        self._total_steps = max(int(steps), 1)
-        warmup = round(settings["lr_warmup"] * steps)
-        factor = partial(_rate_factor, schedule=settings["schedule"], warmup=warmup, total=self._total_steps)
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, factor), "interval": "step"}]
+        self._total_steps, self._head_only_steps = max(int(steps), 1), self.head_only_steps(int(steps))
+        factor = partial(_rate_factor, settings["schedule"], settings["lr_warmup"], self._head_only_steps, int(steps))
+        factors: list[Any] = [partial(factor, is_pretrained) for is_pretrained, _ in groups]
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, factors), "interval": "step"}]
 
     # Evaluation
 
@@ -214,6 +224,10 @@ class TaskModule(LightningModule, HoldsStatistics):
         """Give the arguments with which a checkpoint rebuilds this module without a download."""
         return {}
 
+    def for_export(self) -> Self:
+        """Give the module as an export holds it: with all of its weights, and no adapters."""
+        return self
+
 
 def in_input_order(batches: list[dict[str, Tensor]], key: str) -> dict[str, Tensor]:
     """Join batches of outputs on the CPU, padding rows of tags to one width, and sort them by ``key``."""
@@ -228,7 +242,11 @@ def in_input_order(batches: list[dict[str, Tensor]], key: str) -> dict[str, Tens
     return {name: values[order] for name, values in joined.items()}
 
 
-def _rate_factor(step: int, schedule: Schedule, warmup: int, total: int) -> float:
+def _rate_factor(schedule: Schedule, warmup_share: float, head_only: int, total: int, waits: bool, step: int) -> float:
+    if step < head_only and waits:
+        return 0.0
+    step, total = (step, head_only) if step < head_only else (step - head_only, total - head_only)
+    warmup = round(warmup_share * total)
     if step < warmup:
         return (step + 1) / warmup
     done = min((step - warmup) / max(total - warmup, 1), 1.0)

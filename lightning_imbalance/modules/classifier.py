@@ -1,11 +1,10 @@
 """What the text and image classifiers share: the head, the loss, and the correction for the prior."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any, Literal, Self, override
+from typing import Any, override
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device, rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,19 +13,17 @@ from lightning_imbalance.core.decision import DecisionRule
 from lightning_imbalance.core.protocols import BatchScores
 from lightning_imbalance.core.statistics import padded_counts, prior_aware_layers
 from lightning_imbalance.data.base import SplitDataModule
-from lightning_imbalance.data.files import cache_folder
 from lightning_imbalance.errors import ConfigurationError, DataError, check_choice
 from lightning_imbalance.integration.loader import PlannedLoader, class_counts_of
 from lightning_imbalance.metrics import ClassificationScores, Scores
 from lightning_imbalance.metrics.decisions import probability_scores
-from lightning_imbalance.modules.base import TaskModule
+from lightning_imbalance.modules.backbone import BackboneModule
 from lightning_imbalance.modules.operating_point import OperatingPoint
-from lightning_imbalance.nn.feature_cache import FeatureCache, model_digest
 from lightning_imbalance.nn.heads import HEADS
 from lightning_imbalance.nn.losses import LOSSES
 
 
-class Classifier(TaskModule):
+class Classifier(BackboneModule):
     """The base of :class:`TextClassifier` and :class:`ImageClassifier`.
 
     Args:
@@ -40,9 +37,6 @@ class Classifier(TaskModule):
         positive_class: Of two classes, the one to report sensitivity, specificity, PPV, NPV and AUPRC for.
         target: One of ``sensitivity``, ``specificity`` or ``precision`` with its value, as in
             ``{"sensitivity": 0.95}``. Each validation sets the decision's threshold to meet it.
-        tuning: ``full`` trains every weight. ``frozen`` trains only the head, on features that are encoded once,
-            without augmentation, and kept on disk for later epochs and runs.
-        cache_gigabytes: The most that those features take, over all models.
 
     Attributes:
         class_counts: The training examples in each class.
@@ -62,16 +56,11 @@ class Classifier(TaskModule):
         logit_adjustment: float = 0.0,
         positive_class: str | int | None = None,
         target: dict[str, float] | None = None,
-        tuning: Literal["full", "frozen"] = "full",
-        cache_gigabytes: float = 4.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(class_names, **kwargs)
         check_choice("loss", loss, LOSSES)
         check_choice("head", head, HEADS)
-        check_choice("tuning", tuning, ("full", "frozen"))
-        self.is_frozen = tuning == "frozen"
-        self._cache: FeatureCache | None = None
         if loss == "ldam" and head != "cosine":
             raise ConfigurationError("LDAM's margins are in cosine units, so it needs `head='cosine'`.")
         try:
@@ -87,63 +76,6 @@ class Classifier(TaskModule):
     def add_head(self, width: int) -> None:
         """Put the chosen head on features of this width."""
         self.head = HEADS[self.hparams["head"]](width, len(self.class_names))
-        if self.is_frozen:
-            self.encoder.requires_grad_(False).eval()
-
-    def encode(self, batch: Any) -> Tensor:
-        """Run the encoder on a batch's inputs, and pool its output."""
-        raise NotImplementedError
-
-    def contents_of(self, batch: Any) -> list[bytes]:
-        """Give each of a batch's inputs as bytes, without padding."""
-        raise NotImplementedError
-
-    def inputs_at(self, batch: Any, places: Tensor) -> Any:
-        """Give some of a batch's inputs, as :meth:`encode` takes them."""
-        raise NotImplementedError
-
-    def embed(self, batch: Any) -> Tensor:
-        """Give each example's features, without reading its label."""
-        if not self.is_frozen:
-            return self.encode(batch)
-        inputs = batch[0] if isinstance(batch, tuple | list) else batch
-        features = inputs["features"] if isinstance(inputs, Mapping) and "features" in inputs else self.encode(batch)
-        return F.layer_norm(features, features.shape[1:])  # so that one learning rate suits every backbone
-
-    @override
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.is_frozen:
-            self.encoder.eval()
-        return self
-
-    @override
-    def setup(self, stage: str) -> None:
-        self._cache = None  # a checkpoint may bring other weights
-
-    @override
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        trainer = self._trainer
-        if not self.is_frozen or trainer is None or trainer.state.status != "running" or trainer.predicting:
-            return super().on_before_batch_transfer(batch, dataloader_idx)
-        if self._cache is None:
-            settings = self.describe()["preprocessing"], self.hparams["pooling"], getattr(self.encoder, "config", None)
-            self._cache = FeatureCache(
-                cache_folder() / "features.sqlite",
-                model_digest(self.encoder, settings),
-                self.hparams["cache_gigabytes"],
-            )
-
-        def encode(places: Tensor) -> Tensor:
-            with torch.no_grad(), self.full_precision():  # as `predict` will
-                return self.encode(move_data_to_device(self.inputs_at(batch, places), self.device))
-
-        features = self._cache.features(self.contents_of(batch), encode).to(self.dtype)
-        return (
-            {"features": features, "labels": self.labels_of(batch)}
-            if isinstance(batch, Mapping)
-            else [{"features": features}, batch[1]]
-        )
 
     def loss_and_logits(self, batch: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Give a training batch's loss, and logits that depend on neither its labels nor the loss."""
@@ -195,7 +127,7 @@ class Classifier(TaskModule):
         labels = self.labels_of(batch).flatten().long()
         loss, logits = self.loss_and_logits(batch, labels)
         self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
-        return {"loss": loss, "logits": logits.detach()}
+        return {"loss": loss + self.idle_adapters(), "logits": logits.detach()}
 
     @override
     def on_fit_start(self) -> None:

@@ -36,8 +36,8 @@ class ImageClassifier(Classifier):
         attention: ``fsa`` for frequency-aware spatial attention, or ``cbam``.
         attention_options: Further arguments of :class:`FrequencyAwareAttention` or :class:`CBAM`.
         pre_classifier_weight: That of the loss that trains FSA's pre-classifier.
-        pooling: A timm model's ``own``, such as a ViT's class token; or the mean of a ViT's ``patches``, which
-            attention always uses.
+        pooling: A timm model's ``own``, such as a ViT's class token; the mean of a ViT's ``patches``, which
+            attention always uses; or ``both`` side by side, for a backbone that has a class token.
         backbone_source: Set by a checkpoint, so that loading one downloads nothing.
     """
 
@@ -65,18 +65,17 @@ class ImageClassifier(Classifier):
         if backbone is None:
             raise ConfigurationError("The checkpoint's backbone is your own: give it as `backbone=`, or its --config.")
         self.hparams["backbone"] = backbone if isinstance(backbone, str) else None
-        check_choice("pooling", pooling, ("own", "patches"))
-        if attention is not None and self.is_frozen:
-            raise ConfigurationError("Attention needs a feature map, and a frozen backbone gives only pooled features.")
+        check_choice("pooling", pooling, ("own", "patches", "both"))
+        if attention is not None and self.tuning != "full":
+            raise ConfigurationError("Attention needs a feature map, so it cannot join a frozen backbone or adapters.")
         pooling = pooling if attention is None else "patches"
         self.encoder = ImageEncoder(backbone, image_size, pretrained, mean, std, pooling, backbone_source)
         self.image_size = self.encoder.image_size
-        if self.is_frozen:  # each image is encoded only once
-            flip, crop = "none", 1.0
         self.transform = ImageTransform(self.image_size, self.encoder.mean, self.encoder.std, flip, crop)
         self.add_head(self.encoder.width)  # before the attention, so that a seed gives every method the same head
         self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
         self.needs_class_counts |= attention == "fsa"
+        self.choose_trained_weights(pretrained and isinstance(backbone, str) and backbone != "small")
 
     @override
     def encode(self, batch: Any) -> Tensor:
@@ -93,6 +92,10 @@ class ImageClassifier(Classifier):
     @override
     def inputs_at(self, batch: Any, places: Tensor) -> Any:
         return _images_of(batch)[places]
+
+    @override
+    def blank_batch(self) -> Tensor:
+        return self.blank_images(1)
 
     @override
     def open_format_1(self) -> None:
@@ -149,7 +152,7 @@ class ImageClassifier(Classifier):
 
     @override
     def rebuild_arguments(self) -> dict[str, Any]:
-        return {"pretrained": False, "backbone_source": self.encoder.source}
+        return {"pretrained": self.leaves_backbone_out, "backbone_source": self.encoder.source}
 
     def _features(self, batch: Any) -> Tensor:
         return self.encoder(self.transform(_images_of(batch)))

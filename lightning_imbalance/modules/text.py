@@ -1,7 +1,7 @@
 """Text classification."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, override
+from typing import Any, get_args, override
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_imbalance.errors import check_choice
 from lightning_imbalance.modules.base import TaskModule
 from lightning_imbalance.modules.classifier import Classifier
-from lightning_imbalance.nn.text_encoder import TextEncoder
+from lightning_imbalance.nn.text_encoder import Pooling, TextEncoder
 
 
 class ReadsText(TaskModule):
@@ -43,7 +43,9 @@ class TextClassifier(Classifier, ReadsText):
         encoder: A model on the Hugging Face Hub, or a folder.
         layers: Keep only the encoder's first layers.
         max_length: Longer texts are cut to this many tokens.
-        pooling: A text's vector is the mean of its tokens' vectors, or the first token's.
+        pooling: A text's vector is the ``mean`` or ``max`` of its tokens' vectors, the first token's (``cls``), the
+            ``last`` token's, or a Longformer's ``global`` first token. ``own`` takes what the encoder was trained
+            with, if it says, and otherwise the mean.
         packing: Put several texts in a row of the batch in place of padding. The results are the same.
         encoder_files: Set by a checkpoint, so that loading one downloads nothing.
     """
@@ -54,15 +56,17 @@ class TextClassifier(Classifier, ReadsText):
         encoder: str = "sentence-transformers/all-MiniLM-L6-v2",
         layers: int | None = None,
         max_length: int = 256,
-        pooling: Literal["mean", "cls"] = "mean",
+        pooling: Pooling = "own",
         packing: bool = True,
         encoder_files: dict[str, str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(class_names, **kwargs)
-        check_choice("pooling", pooling, ("mean", "cls"))
-        self.encoder = TextEncoder(encoder, layers, max_length, packing, encoder_files)
+        check_choice("pooling", pooling, get_args(Pooling))
+        self.encoder = TextEncoder(encoder, layers, max_length, packing, encoder_files, pooling)
+        self.hparams["pooling"] = self.encoder.pooling
         self.add_head(self.encoder.width)
+        self.choose_trained_weights(is_pretrained=encoder_files is None)
 
     @override
     def contents_of(self, batch: Mapping[str, Tensor]) -> list[bytes]:
@@ -80,8 +84,18 @@ class TextClassifier(Classifier, ReadsText):
 
     @override
     def encode(self, batch: Mapping[str, Tensor]) -> Tensor:
-        hidden = self.encoder(batch)
-        if self.hparams["pooling"] == "cls":
-            return hidden[:, 0]
-        real = batch["attention_mask"][..., None]
-        return (hidden * real).sum(1) / real.sum(1).clamp(min=1)
+        return self.encoder.vector(batch)
+
+    @override
+    def blank_batch(self) -> Mapping[str, Tensor]:
+        return self.encoder.blank_batch()
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        saved = checkpoint.get("hyper_parameters", {}).get("pooling", self.encoder.pooling)
+        self.hparams["pooling"] = self.encoder.pooling = saved  # the head was trained on that
+
+    @override
+    def rebuild_arguments(self) -> dict[str, Any]:
+        return {"encoder": self.encoder.address} if self.leaves_backbone_out else super().rebuild_arguments()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_imbalance.errors import DataError
 
@@ -61,9 +61,34 @@ class FeatureCache:
             raise DataError(f"The feature cache {self.path} failed: {error}. It is safe to delete.") from error
 
 
-def model_digest(encoder: nn.Module, settings: object) -> bytes:
+class RecentFeatures:
+    """Features in memory, for weights that will soon change."""
+
+    def __init__(self) -> None:
+        self._found: dict[bytes, Tensor] = {}
+
+    def features(self, inputs: list[bytes], encode: Callable[[Tensor], Tensor]) -> Tensor:
+        """Do as :meth:`FeatureCache.features` does."""
+        keys = [hashlib.sha256(content).digest() for content in inputs]
+        if missing := {key: place for place, key in enumerate(keys) if key not in self._found}:
+            self._found.update(zip(missing, encode(torch.tensor(list(missing.values()))).cpu(), strict=True))
+        return torch.stack([self._found[key] for key in keys])
+
+    def clear(self) -> None:
+        """Forget them."""
+        self._found.clear()
+
+
+def model_digest(weights: dict[str, Tensor], settings: object) -> bytes:
     """Digest all that decides an input's features."""
-    digest = hashlib.sha256(f"{encoder} {settings}".encode())
-    for value in encoder.state_dict().values():
+    digest = hashlib.sha256(str(settings).encode())
+    for value in weights.values():
         digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.digest()
+
+
+def checksum(weights: dict[str, Tensor]) -> Tensor:
+    """Sum each tensor's bits as integers: quick enough for every checkpoint, and the same on any device."""
+    whole = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    sums = [value.view(kind := whole[value.element_size()]).sum(dtype=kind).long() for value in weights.values()]
+    return torch.stack(sums).cpu()

@@ -14,7 +14,7 @@ from lightning_imbalance.nn.unused import freeze_unused
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
 
-Pooling = Literal["own", "patches"]
+Pooling = Literal["own", "patches", "both"]
 
 
 class ImageEncoder(nn.Module):
@@ -27,7 +27,7 @@ class ImageEncoder(nn.Module):
         pretrained: Load the timm model's weights.
         mean: Of each input channel. By default as the backbone was trained, or ImageNet's if it does not say.
         std: Likewise.
-        pooling: A timm model's ``own``, such as a ViT's class token; or the mean of a ViT's ``patches``.
+        pooling: A timm model's ``own``, such as a ViT's class token; the mean of a ViT's ``patches``; or ``both``.
         source: What :attr:`source` was, so that a backbone from a hub or a folder is rebuilt without them.
 
     Attributes:
@@ -72,9 +72,12 @@ class ImageEncoder(nn.Module):
 
     def vector(self, images: Tensor) -> Tensor:
         """Give each image's pooled features."""
-        if self._is_timm and self.pooling == "own":
-            return self._own_pooling(self._features(images))
-        return self.pool(self(images))
+        if not self._is_timm or self.pooling == "patches":
+            return self.pool(self(images))
+        features, prefix = self._features(images), getattr(self.backbone, "num_prefix_tokens", 0)
+        if self.pooling == "both" and self._has_tokens and prefix:
+            return torch.cat([self._own_pooling(features), features[:, prefix:].mean(1)], dim=1)
+        return self._own_pooling(features)
 
     def pool_as_version_0_1(self) -> None:
         """Average a ViT's patches, and train the parameters that an optimiser's saved state expects."""

@@ -1,9 +1,10 @@
 """A Hugging Face encoder with its tokenizer."""
 
+import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,12 @@ from torch import Tensor, nn
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.extras import require
 from lightning_imbalance.functional.packing import pack
+from lightning_imbalance.nn.unused import freeze_unused
 
 # The architectures for which a test shows that packing leaves the outputs as they are.
 PACKABLE = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
+
+Pooling = Literal["own", "mean", "max", "cls", "last", "global"]
 
 
 class TextEncoder(nn.Module):
@@ -25,6 +29,11 @@ class TextEncoder(nn.Module):
         max_length: The most tokens in one pass, if that is fewer than the encoder allows.
         packing: Pack batches, where the architecture is known to allow it.
         files: What :meth:`files` gave. The encoder is then built from it, with untrained weights and no download.
+        pooling: How :meth:`vector` joins a text's tokens.
+
+    Attributes:
+        address: The name, or the folder's whole path.
+        idle: The parameters that play no part in the output, other than a pooler's.
     """
 
     def __init__(
@@ -34,6 +43,7 @@ class TextEncoder(nn.Module):
         max_length: int | None = None,
         packing: bool = True,
         files: Mapping[str, str] | None = None,
+        pooling: Pooling = "mean",
     ) -> None:
         super().__init__()
         transformers = require("transformers", "text")
@@ -54,6 +64,11 @@ class TextEncoder(nn.Module):
         self.packing = packing and self.config.model_type in PACKABLE and not getattr(self.config, "is_decoder", False)
         self.width: int = self.config.hidden_size
         self._files = None if files is None else dict(files)
+        self.address = str(Path(name).absolute() if Path(name).is_dir() else name)
+        self.pooling = _own_pooling(transformers, name, self.config) if pooling == "own" else pooling
+        if self.pooling == "global" and self.config.model_type != "longformer":
+            raise ConfigurationError("Only a Longformer has global attention. Choose another `pooling`.")
+        self.idle = freeze_unused(self, lambda: self(self.blank_batch()))
         self.train()  # from_pretrained leaves dropout off
 
     def files(self) -> dict[str, str]:
@@ -66,6 +81,22 @@ class TextEncoder(nn.Module):
                 paths = filter(Path.is_file, Path(folder).iterdir())
                 self._files = {path.name: path.read_bytes().decode("latin-1") for path in paths}
         return self._files
+
+    def blank_batch(self) -> dict[str, Tensor]:
+        """Give a batch of one short text."""
+        ids = torch.tensor([self.tokenizer("the text")["input_ids"]], device=self.model.device)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def vector(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Give each text's pooled vector."""
+        hidden, real = self(batch), batch["attention_mask"][..., None]
+        if self.pooling == "mean":
+            return (hidden * real).sum(1) / real.sum(1).clamp(min=1)
+        if self.pooling == "max":
+            return hidden.masked_fill(real == 0, -1e4).amax(1)
+        if self.pooling == "last":
+            return hidden.take_along_dim(real.cumsum(1).argmax(1, keepdim=True), dim=1)[:, 0]
+        return hidden[:, 0]
 
     def prepare(self, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Add a packed copy to a batch. Do this before it moves to a GPU, where it would have to wait."""
@@ -88,6 +119,9 @@ class TextEncoder(nn.Module):
         """Give ``(texts, tokens, width)`` vectors. Those at padding mean nothing."""
         if "packed_ids" not in batch:
             inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in batch}
+            if self.pooling == "global":
+                inputs["global_attention_mask"] = torch.zeros_like(inputs["attention_mask"])
+                inputs["global_attention_mask"][:, 0] = 1
             return self.model(**inputs).last_hidden_state
         texts = batch["packed_texts"]
         apart = texts[:, None, :, None] != texts[:, None, None, :]
@@ -123,8 +157,19 @@ def _cut(config: Any, layers: int) -> None:
     if not 1 <= layers <= config.num_hidden_layers:
         raise ConfigurationError(f"`layers` must be between 1 and {config.num_hidden_layers}, not {layers}.")
     config.num_hidden_layers = layers
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:layers]
+    for name in ("layer_types", "attention_window"):
+        if isinstance(values := getattr(config, name, None), list):
+            setattr(config, name, values[:layers])
+
+
+def _own_pooling(transformers: Any, name: str, config: Any) -> Pooling:
+    """Read what a sentence-transformers model says, in that library's older form or its newer one."""
+    try:
+        said = json.loads(Path(transformers.utils.cached_file(name, "1_Pooling/config.json")).read_bytes())
+    except OSError:
+        return "global" if config.model_type == "longformer" else "mean"
+    modes = str(said.get("pooling_mode") or [key for key, value in said.items() if value is True])
+    return next((mode for mode in ("mean", "cls", "last", "max") if mode in modes), "mean")  # type: ignore[return-value]
 
 
 def _rebuild(transformers: Any, files: Mapping[str, str]) -> tuple[Any, Any]:

@@ -19,4 +19,6 @@ def freeze_unused(encoder: nn.Module, run: Callable[[], Tensor]) -> list[nn.Para
             nodes.add(node)
             pending += [following for following, _ in node.next_functions]
     used = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    return [own.requires_grad_(False) for own in encoder.parameters() if own.requires_grad and id(own) not in used]  # type: ignore[misc]
+    # Which of a mixture's experts run depends on the input.
+    unused = [own for name, own in encoder.named_parameters() if id(own) not in used and "expert" not in name]
+    return [own.requires_grad_(False) for own in unused if own.requires_grad]  # type: ignore[misc]

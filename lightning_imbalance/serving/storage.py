@@ -46,7 +46,7 @@ def task_of(checkpoint: dict[str, Any]) -> str | None:
 
 
 def restore_module(checkpoint: dict[str, Any], **arguments: Any) -> TaskModule:
-    """Rebuild one of our modules, with no download."""
+    """Rebuild one of our modules. Only a backbone that the checkpoint leaves out may need a download."""
     if (task := task_of(checkpoint)) is None:
         raise ConfigurationError("The checkpoint is not of one of this package's modules.")
     TaskModule.format_of(checkpoint)
@@ -60,6 +60,7 @@ def export(model: TaskModule, folder: str | Path) -> None:
     """Write a module into a new folder, from which :func:`load` serves it. The folder appears whole or not at all."""
     folder = Path(folder)
     check_unused(folder)
+    model = model.for_export()
     arguments = {**model.hparams, **model.rebuild_arguments()}
     files = arguments.pop("encoder_files", {})
     description = {"format": EXPORT_FORMAT, "task": model.task, "arguments": arguments, **model.describe()}

@@ -18,7 +18,8 @@ defaults_for:
     <<: *head
     model:
       init_args:
-        backbone: vit_small_patch16_224.augreg_in21k
+        backbone: vit_small_patch14_dinov2.lvd142m
+        pooling: both
         image_size: 112
         head_learning_rate: 3.0e-3
         label_smoothing: 0.0

@@ -12,6 +12,8 @@ IMAGES_ONLY = {"cbam", "fsa", "wsfsa", "wsfsa-bias"}
 CLASSIFIERS_ONLY = {
     "focal",
     "frozen",
+    "lora",
+    "auto",
     "balanced-softmax",
     "class-balanced",
     "ldam-drw",

@@ -24,7 +24,8 @@ def encoded(monkeypatch):
     for kind in (li.TextClassifier, li.ImageClassifier):
 
         def counting(self, batch, encode=kind.encode):
-            sizes.append(len(features := encode(self, batch)))
+            features = encode(self, batch)
+            sizes.append(len(features) * (self._trainer is not None))  # not the blank batch that a new model tries
             return features
 
         monkeypatch.setattr(kind, "encode", counting)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, override
+from typing import Any, Literal, get_args, override
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -21,7 +21,7 @@ from lightning_imbalance.core.hooks import ShiftsLogits
 from lightning_imbalance.core.labels import Labels
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.functional.offsets import EXPECTED_TAU, Objective
-from lightning_imbalance.integration import averaging, fit_loop
+from lightning_imbalance.integration import averaging, fit_loop, rounds
 
 
 class Rebalance(Part):
@@ -31,8 +31,9 @@ class Rebalance(Part):
     So the weights alone decide as the Trainer did. Each change to the head is kept only if it helps on validation data.
 
     Args:
-        objective: ``macro_f1`` or ``balanced_accuracy``, which calls rare classes sooner at a cost in precision.
-            ``None`` leaves the decision alone.
+        objective: ``macro_f1``; ``balanced_accuracy``, which calls rare classes sooner at a cost in precision; or
+            ``accuracy``. ``monitor`` takes the one that picks the checkpoints, or else ``macro_f1``. ``None`` leaves
+            the decision alone.
         power: Examples are drawn in proportion to ``n_c ** -power``. 0 leaves sampling to another callback, or to none.
         class_mean_head: Whether to start an untrained head from the class means of the features.
         blend: After each epoch, try the head this share of the way to the class means. That takes a pass over a
@@ -52,7 +53,7 @@ class Rebalance(Part):
 
     def __init__(
         self,
-        objective: Objective | None = "macro_f1",
+        objective: Objective | Literal["monitor"] | None = "macro_f1",
         power: float = 0.5,
         class_mean_head: bool = True,
         blend: float = 0.5,
@@ -60,12 +61,14 @@ class Rebalance(Part):
         logits: str | None = None,
         loss_weights: list[float] | None = None,
     ) -> None:
-        check_choice("objective", objective, (*EXPECTED_TAU, None))
+        check_choice("objective", objective, (*EXPECTED_TAU, "monitor", None))
         if not 0 <= blend <= 1:
             raise ConfigurationError(f"`blend` is a share from 0 to 1, not {blend}.")
         if not (objective or power or class_mean_head or blend):
             raise ConfigurationError("Rebalance has nothing to do with all of its parts switched off.")
-        self.objective, self.class_mean_head, self.blend = objective, class_mean_head, blend
+        self._follows_monitor = objective == "monitor"
+        self.objective: Objective | None = "macro_f1" if objective == "monitor" else objective
+        self.class_mean_head, self.blend = class_mean_head, blend
         self.labels, self.logits, self.loss_weights = labels, logits, loss_weights
         self._sampling = [TemperedSampling(power)] if power else []
         self._shift, self._evaluation_hooks = ShiftsLogits(), ExitStack()
@@ -91,6 +94,8 @@ class Rebalance(Part):
 
     @override
     def connect(self, run: Run) -> None:
+        if self._follows_monitor and (monitored := rounds.monitored_score(run.trainer)):
+            self.objective = next((name for name in get_args(Objective) if monitored[0].endswith(name)), "macro_f1")
         self._run, self._tuner, self._is_shifting = run, Tuner(run, self.objective, self.blend), False
         run.needs |= {"labels", *["decision"] * bool(self.objective), *["scoring"] * self._changes_head}
         run.until_fit_ends.enter_context(self._tuner.in_charge())

@@ -61,7 +61,7 @@ def class_means(run: Run) -> Head:
     if layers[0].in_features > _MOST_FEATURES:  # type: ignore[operator]
         raise UnusableHeadError(f"it has more than {_MOST_FEATURES:,} inputs")
     try:
-        sample = _sample_table(run)
+        sample = sample_table(run, run.adapter.heads[0])
     except Exception as error:  # a user's validation_step need not accept training rows
         if isinstance(error, torch.OutOfMemoryError | UnusableHeadError):
             raise
@@ -85,7 +85,7 @@ def validation_table(run: Run, means: Head | None) -> ScoreTable | None:
     run.seed_at("tuning", run.progress.batches)
     scored = score_batches(trainer, run.adapter, fit_loop.validation_batches(trainer), None)
     try:
-        for logits, labels, features, output in _with_head(run, scored, means is not None):
+        for logits, labels, features, output in _with_head(run, scored, run.adapter.heads[0] if means else None):
             if labels is None or len(labels) != len(logits):
                 raise LookupError
             change = None
@@ -106,8 +106,8 @@ def validation_table(run: Run, means: Head | None) -> ScoreTable | None:
     return table if batches and len((table := ScoreTable.joined(batches)).rows) else None
 
 
-def _sample_table(run: Run) -> ScoreTable:
-    """Score the same number of examples from each class that has enough, with their features as ``extra``."""
+def sample_table(run: Run, head: str) -> ScoreTable:
+    """Score the same number of examples from each class that has enough, with what ``head`` gets as ``extra``."""
     plan = run.plan
     labels, generator = plan.examples.labels, seeded_generator(plan.seed, "head")
     sizes = torch.bincount(labels)
@@ -121,7 +121,7 @@ def _sample_table(run: Run) -> ScoreTable:
         plan.examples.select(part) for part in sample.tensor_split(math.ceil(len(sample) / plan.sharding.batch_size))
     ]
     scored = run.score(batches, [derive_seed(plan.seed, "head", index) for index in range(len(batches))])
-    pairs = zip(batches, _with_head(run, scored, True), strict=True)
+    pairs = zip(batches, _with_head(run, scored, head), strict=True)
     return ScoreTable.joined(
         [
             ScoreTable.of_batch(batch.rows, logits, batch.labels if held is None else held, features)
@@ -131,11 +131,11 @@ def _sample_table(run: Run) -> ScoreTable:
 
 
 def _with_head(
-    run: Run, scored: Iterable[tuple[BatchScores, Tensor | None]], watches: bool
+    run: Run, scored: Iterable[tuple[BatchScores, Tensor | None]], watched: str | None
 ) -> Iterator[tuple[Tensor, Tensor | None, Tensor, Tensor]]:
-    """Give each batch's logits and labels, and if it ``watches`` the head, what went into that and what came out."""
+    """Give each batch's logits and labels, and if a head is ``watched``, what went into that and what came out."""
     calls: list[tuple[Tensor, Tensor]] = []
-    head = run.module.get_submodule(run.adapter.heads[0]) if watches else None
+    head = None if watched is None else run.module.get_submodule(watched)
     with (
         nullcontext() if head is None else head.register_forward_hook(lambda _, args, out: calls.append((args[0], out)))
     ):
