@@ -45,5 +45,5 @@ def head(width, classes):
 def run(options):
     yield from epochs("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
     yield from epochs("ResNet-18, 5,120 images", *workloads.image_task(40), 3)
-    yield from map(tuning, (2_000, 20_000), (10, 100), strict=True)
-    yield from map(head, (384, 768), (10, 150), strict=True)
+    yield from (tuning(2_000, 10), tuning(20_000, 100))
+    yield from (head(384, 10), head(768, 150))

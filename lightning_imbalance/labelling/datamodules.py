@@ -189,5 +189,5 @@ class TaggingPoolDataModule(PoolDataModule, TaggingDataModule):
 
     @override
     def with_labels(self, rows: pd.DataFrame, labels: list[Any]) -> pd.DataFrame:
-        words, tags = zip(*map(tagged_words, rows["input"], labels, strict=True), strict=True)
+        words, tags = zip(*(tagged_words(*pair) for pair in zip(rows["input"], labels, strict=True)), strict=True)
         return describe_sentences(rows.assign(words=list(words), tags=list(tags)))
