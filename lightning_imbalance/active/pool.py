@@ -80,7 +80,8 @@ class Pool:
 
     def labelled(self) -> Targets:
         """Give what training may use, in the order of the data set."""
-        return self.revealed().select(self.answered[:, EXAMPLE].sort().values)
+        known = self.revealed() if self._available.are_tags else self._available
+        return known.select(self.answered[:, EXAMPLE].sort().values)
 
     def revealed(self) -> Targets:
         """Give all examples, with :data:`UNLABELLED` in place of every label that has not been given."""

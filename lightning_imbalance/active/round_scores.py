@@ -15,7 +15,7 @@ from lightning_imbalance.core.protocols import UNLABELLED
 from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import some_of
 from lightning_imbalance.integration.scoring import batches_on_device, evaluation_step, trial
-from lightning_imbalance.metrics import ClassificationScores, SpanScores
+from lightning_imbalance.metrics import ClassificationScores, LabelSetScores, SpanScores
 from lightning_imbalance.reports.spreadsheet import write_csv
 
 
@@ -52,7 +52,8 @@ def scores_on(loader: DataLoader, trainer: Trainer, adapter: ModelAdapter, examp
             else:
                 if metric is None:
                     names = list(map(str, range(scores.logits.shape[1])))
-                    metric = ClassificationScores(names, sync_on_compute=False).to(labels.device)
+                    kind = LabelSetScores if examples.are_sets else ClassificationScores
+                    metric = kind(names, sync_on_compute=False).to(labels.device)
                 metric.update(scores.logits, labels)
     return {f"test/{name}": value for name, value in metric.scores().overall.items()}
 

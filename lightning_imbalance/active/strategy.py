@@ -39,8 +39,13 @@ class Strategy:
 
 
 def word_probabilities(scores: BatchScores, marginals: bool = False) -> tuple[Tensor, Tensor]:
-    """Give ``(batch, words, classes)`` probabilities and their mask. A classifier's example is a single word."""
+    """Give ``(batch, words, classes)`` probabilities and their mask. A classifier's example is a single word.
+
+    Each label of a multi-label example is a word with two classes.
+    """
     logits = scores.logits.float()
+    if scores.multi_label:
+        return torch.stack([-logits, logits], dim=2).sigmoid(), torch.ones_like(logits, dtype=torch.bool)
     if scores.mask is None:
         return logits.softmax(1)[:, None], torch.ones_like(logits[:, :1], dtype=torch.bool)
     if marginals and scores.decoder is not None:

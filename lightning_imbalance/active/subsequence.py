@@ -51,9 +51,9 @@ class DiverseSubsequences(Strategy):
     def uncertainty(self, scores: BatchScores) -> Tensor:
         """Give the mean uncertainty of each sentence's subsequence."""
         words, lengths = self._word_uncertainty(scores)
-        if self.subsequence == "ends":
+        if self.subsequence == "ends" and not scores.multi_label:
             return ends_uncertainty(words, lengths, self.min_length)
-        if self.subsequence == "sentence":
+        if self.subsequence == "sentence" or scores.multi_label:
             return span_means(words, torch.zeros_like(lengths), lengths)
         return span_means(words, *pointer_spans(words, lengths, self.min_length))
 

@@ -5,6 +5,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.core.adapter import ModelAdapter
+from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.integration.inspection import Inspection
 
@@ -20,7 +21,7 @@ def inspect_module(run: Run) -> ModelAdapter:
     weights = run.given("loss_weights")
     if "labels" in run.needs and not (labels_given and weights is not None):
         is_measured = inspection.measure_loss(may_relabel=not labels_given, at_last_layer="decision" in run.needs)
-        if not (is_measured or (labels_given and "decision" not in run.needs) or len(targets.labels.unique()) < 2):
+        if not (is_measured or (labels_given and "decision" not in run.needs) or _has_one_class(targets)):
             raise ConfigurationError(_unproved(inspection, "decision" in run.needs)) from inspection.failure
     if weights is not None:
         adapter.loss_weights = _checked(weights, len(targets.class_counts))
@@ -44,9 +45,8 @@ def announce(run: Run) -> None:
         where = "".join(f"[{key!r}]" for key in adapter.batch_field or ())
         where = "as given" if run.given("labels") is not None or not where else f"batch{where}"
         where += ", renumbered as the loss receives them" if adapter.label_map is not None else ""
-        sizes = (
-            f"{int((counts > 0).sum()):,} classes of {int(counts[counts > 0].min()):,} to {int(counts.max()):,} rows"
-        )
+        kind, least = "labels, any number a row," if adapter.multi_label else "classes", counts[counts > 0].min()
+        sizes = f"{int((counts > 0).sum()):,} {kind} of {int(least):,} to {int(counts.max()):,} rows"
         rank_zero_info(f"Labels: {where}; {sizes}. {_loss_in_words(adapter)}")
     if (source := adapter.training_logits) is not None and run.needs - {"labels"}:
         head = f", whose head is {adapter.heads[0]!r}" if adapter.heads else ""
@@ -68,7 +68,17 @@ def _checked(weights: list[float], num_classes: int) -> torch.Tensor:
     return checked
 
 
+def _has_one_class(targets: Targets) -> bool:
+    return not targets.are_sets and len(targets.labels.unique()) < 2
+
+
 def _unproved(inspection: Inspection, needs_weights: bool) -> str:
+    if inspection.adapter.multi_label and inspection.failure is None:
+        return (
+            "The targets are multi-label rows of zeros and ones, but the loss does not judge each of them by itself. "
+            "Use a binary cross-entropy, or single-label targets with a softmax. If the step mixes its examples, pass "
+            "`labels=` with every row's zeros and ones, and to Rebalance `loss_weights=` with each label's pos_weight."
+        )
     cause = (
         "No single field of the data set is what the loss receives as its classes. Is this a regression, or a loss "
         "without logits?"

@@ -112,7 +112,7 @@ class Run:
     def share_class_counts(self) -> None:
         """Tell the module, and our layers within it, what this epoch draws from."""
         for taker in (*prior_aware_layers(self.module), *[self.module] * isinstance(self.module, TakesClassCounts)):
-            taker.set_class_counts(self.plan.examples.class_counts, self.plan.expected_draws())  # type: ignore[operator]
+            taker.set_class_counts(*self.plan.priors())  # type: ignore[operator]
 
     def begin_round(self, examples: Targets) -> None:
         """Train on other examples from now on, with the other parts starting afresh."""

@@ -1,5 +1,7 @@
 """The LightningCLI that all subcommands build on."""
 
+from lightning_imbalance.modules.classifier import Classifier
+from lightning_imbalance.data.label_sets import LabelNames
 import logging
 import warnings
 from typing import Any, override
@@ -16,6 +18,7 @@ class RecipeCLI(LightningCLI):
 
     def __init__(self, command: str, description: str | None, args: list[str]) -> None:
         _quieten()
+        self._class_names: list[str] = []
         super().__init__(
             args=args,
             run=False,
@@ -54,17 +57,23 @@ class RecipeCLI(LightningCLI):
 
     def class_names_of(self, data: Any) -> list[str]:
         """Give the model its classes. For our DataModules, this is when the data is read."""
-        return getattr(data, "class_names", [])
+        self._class_names = getattr(data, "class_names", [])
+        return self._class_names
 
     def build(self, config: Any) -> Any:
         """Instantiate a config, letting our own errors out of the one that the parser wraps them in."""
         try:
-            return self.parser.instantiate(config)
+            return self.parser.instantiate(config, instantiators=[(self._make_classifier, Classifier, True)])
         except (TypeError, ValueError) as error:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, ImbalanceError):
                 cause = cause.__cause__ or cause.__context__
             raise cause or error from None
+
+    def _make_classifier(self, kind: Any, *args: Any, **kwargs: Any) -> Any:
+        """The parser hands on the class names as a plain list, without the mark of multi-label data."""
+        is_marked = isinstance(self._class_names, LabelNames) and "class_names" in kwargs
+        return kind(*args, **kwargs | ({"class_names": self._class_names} if is_marked else {}))
 
     def make_trainer(self, **overrides: Any) -> None:
         """Build the Trainer, in bfloat16 where the hardware has it natively and no precision was chosen."""

@@ -7,8 +7,8 @@ import yaml
 
 from lightning_imbalance.errors import ConfigurationError
 
-_LISTS = ("data.classes", "data.tag_names")
-_SINGLE = "model.positive_class"
+_LISTS = ("data.classes", "data.tag_names", "data.label_names", "data.label_columns")
+_SINGLES = ("model.positive_class", "data.label_separator")
 
 
 def names_as_text(args: list[str]) -> list[str]:
@@ -18,7 +18,7 @@ def names_as_text(args: list[str]) -> list[str]:
     for arg in remaining:
         flag, has_value, value = arg.partition("=")
         key = flag.removeprefix("--").replace(".init_args.", ".", 1)
-        if not flag.startswith("--") or (key not in (*_LISTS, _SINGLE) and key.partition(".")[0] != "prior"):
+        if not flag.startswith("--") or (key not in (*_LISTS, *_SINGLES) and key.partition(".")[0] != "prior"):
             rewritten.append(arg)
             continue
         value = value if has_value else next(remaining, "")
@@ -26,7 +26,7 @@ def names_as_text(args: list[str]) -> list[str]:
             prior |= _shares(_as_text(value, flag) if key == "prior" else {flag.removeprefix("--prior."): value})
         else:
             rewritten.append(
-                _setting(key, None if value == "null" else value if key == _SINGLE else _as_text(value, flag))
+                _setting(key, None if value == "null" else value if key in _SINGLES else _as_text(value, flag))
             )
     return rewritten + [f"--prior={json.dumps(prior)}"] * bool(prior)
 
@@ -34,7 +34,7 @@ def names_as_text(args: list[str]) -> list[str]:
 def restore_names(source: bytes, content: dict[str, Any]) -> bool:
     """Put a config's class names back as its file has them, and tell whether any had been misread."""
     changed = False
-    for group, name in (key.split(".") for key in (*_LISTS, _SINGLE)):
+    for group, name in (key.split(".") for key in (*_LISTS, *_SINGLES)):
         if (settings := _arguments(content, group)).get(name) is not None:
             text = _arguments(yaml.load(source, yaml.BaseLoader), group).get(name, settings[name])
             changed, settings[name] = changed or text != settings[name], text

@@ -33,6 +33,7 @@ _SOURCES = (
     "imbalance_factor",
     "labels_folder",
     "classes",
+    "multi_label",
     "group_column",
     "groups_path",
 )

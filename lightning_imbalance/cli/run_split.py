@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.data.label_sets import NO_SEPARATOR
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.labelling.datamodules import PoolDataModule
 from lightning_imbalance.reports.saved_run import SavedRun
@@ -16,6 +17,11 @@ def use_split_of(checkpoint: dict[str, Any], path: str | Path, data: Any) -> Non
     """Have ``data`` follow the checkpoint's split. One of version 0.1 has none, so check what its folder shows."""
     if not isinstance(data, SplitDataModule) or isinstance(data, PoolDataModule):  # a pool's ledger has its split
         return
+    columns = getattr(data, "columns", None)
+    if columns and not (
+        columns.separator or columns.marks or checkpoint.get("hyper_parameters", {}).get("multi_label")
+    ):
+        data.columns = replace(columns, separator=NO_SEPARATOR)  # type: ignore[attr-defined]  # training has settled that
     states = (own for own in checkpoint.values() if isinstance(own, dict) and "split_format" in own)
     if (state := next(states, None)) is not None:
         data.load_state_dict(state)

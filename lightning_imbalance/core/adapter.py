@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_imbalance.core.decision import DecisionRule
 from lightning_imbalance.core.fields import Path, field_at, label_column
+from lightning_imbalance.core.label_set_rule import LabelSetRule
 from lightning_imbalance.core.logits import LogitsSource
 from lightning_imbalance.core.protocols import BatchScores, ScoresBatches
 from lightning_imbalance.core.statistics import padded_counts, prior_aware_layers
@@ -34,6 +35,7 @@ class ModelAdapter:
         rule: The submodule that is the module's own :class:`DecisionRule`, if it has one.
         biases: Otherwise the parameters that move the evaluated logits one for one: a bias, and its copies.
         heads: The ``nn.Linear`` that gives the evaluated logits, and then its copies.
+        multi_label: Whether each column is a label of its own. ``loss_weights`` are then those of the positives.
     """
 
     width: int = 0
@@ -49,6 +51,7 @@ class ModelAdapter:
     rule: str | None = None
     biases: list[str] = field(default_factory=list)
     heads: list[str] = field(default_factory=list)
+    multi_label: bool = False
 
     def __post_init__(self) -> None:
         self.training_logits, self.evaluation_logits = (
@@ -64,6 +67,8 @@ class ModelAdapter:
         if self.batch_field is None:
             return None
         labels = field_at(batch, self.batch_field)
+        if self.multi_label:
+            return labels.flatten(1) > 0.5
         labels = (labels if per_word else label_column(labels)).to(torch.long, copy=True)
         if self.label_map is None:
             return labels
@@ -81,13 +86,16 @@ class ModelAdapter:
 
     def decision_rule(self, module: nn.Module) -> DecisionRule:
         """Give the module's own rule, or a new one whose offset is to be folded into :attr:`biases`."""
-        return DecisionRule(max(self.width, 2)) if self.rule is None else module.get_submodule(self.rule)  # type: ignore[return-value]
+        if self.rule is not None:
+            return module.get_submodule(self.rule)  # type: ignore[return-value]
+        return (LabelSetRule if self.multi_label else DecisionRule)(max(self.width, 2))
 
     def learnt_prior(self, module: nn.Module, drawn: Tensor) -> Tensor:
         """Give the class shares, up to a factor, that these draws and the loss teach the module."""
         shares = padded_counts(drawn, max(self.width, 2))
         if self.loss_weights is not None:
-            shares *= padded_counts(self.loss_weights, len(shares))
+            weighted = shares[1] if self.multi_label else shares
+            weighted *= padded_counts(self.loss_weights, len(weighted))
         for layer in prior_aware_layers(module):
             shares = layer.learnt_prior(shares)
         return shares
@@ -95,8 +103,8 @@ class ModelAdapter:
     def score(self, module: nn.Module, step: Callable[[Any], Any], batch: Any) -> BatchScores:
         """Get a batch's logits and embedding. A step of the user's is abandoned at the logits."""
         if isinstance(module, ScoresBatches):
-            return module.score_batch(batch)
-        source, scores = self.evaluation_logits, BatchScores(torch.empty(0))
+            return replace(module.score_batch(batch), multi_label=self.multi_label)
+        source, scores = self.evaluation_logits, BatchScores(torch.empty(0), multi_label=self.multi_label)
 
         def keep_input(_: nn.Module, args: tuple[Tensor, ...]) -> None:
             scores.embedding = args[0].flatten(1) if args and args[0].ndim > 1 else None

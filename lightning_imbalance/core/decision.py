@@ -60,19 +60,17 @@ class DecisionRule(HoldsStatistics):
 
     def adjust_logits(self, tau: float, counts: Tensor) -> None:
         """Decide as if ``tau`` times the log of the prior that training taught were taken off the logits."""
-        self.offset.copy_(-tau * (log_prior(counts) - self.correction))
+        self.offset.copy_(-tau * (self._log_prior(counts) - self.correction))
 
     def expect(self, counts: Tensor) -> None:
         """Set the offset that theory expects to serve the objective, for as long as there is no validation data."""
         assert self.objective is not None
-        self.offset.copy_(expected_offset(self.correction.cpu(), log_prior(counts.cpu()), self.objective))
+        self.offset.copy_(expected_offset(self.correction.cpu(), self._log_prior(counts.cpu()), self.objective))
 
     def tune(self, table: ScoreTable, counts: Tensor) -> float:
         """Tune the offset on validation data, keep it if it helps on held-out rows, and give the score on those."""
-        assert self.objective is not None
-        offset, decisions = tune_offset(table.logits, table.labels, self.correction, log_prior(counts), self.objective)
-        both = torch.stack([table.logits.argmax(1), decisions])
-        plain, tuned = objective_scores(both, table.labels, len(offset), self.objective).tolist()
+        offset, decisions = self._tuned(table.logits, table.labels, counts)
+        plain, tuned = (self.score(own, table.labels) for own in (self.plain_decisions(table.logits), decisions))
         is_kept = tuned > plain or len(table.labels.unique()) < 2  # one class alone can show nothing
         self.offset.copy_(offset * is_kept)
         return tuned if is_kept else plain
@@ -81,7 +79,15 @@ class DecisionRule(HoldsStatistics):
         """Decide the validation rows that the offset was tuned on, each as if it had been tuned without them."""
         if self.objective is None or not self.offset.any():
             return self.decide(logits)
-        return tune_offset(logits, labels, self.correction, log_prior(counts), self.objective)[1]
+        return self._tuned(logits, labels, counts)[1]
+
+    def plain_decisions(self, logits: Tensor) -> Tensor:
+        """Decide without the offset."""
+        return logits.argmax(1)
+
+    def score(self, decisions: Tensor, labels: Tensor) -> float:
+        """Score decisions by the objective, or without one by macro F1."""
+        return float(objective_scores(decisions[None], labels, len(self.offset), self.objective or "macro_f1"))
 
     def calibrate(self, logits: Tensor, labels: Tensor) -> None:
         """Fit the probabilities to validation data, if that helps on held-out rows."""
@@ -104,6 +110,13 @@ class DecisionRule(HoldsStatistics):
     def threshold(self, positive: int) -> float:
         """Give the calibrated probability of the positive class above which a binary decision picks it."""
         return float(self.log_probabilities(-self.offset[None]).exp()[0, positive])
+
+    def _log_prior(self, counts: Tensor) -> Tensor:
+        return log_prior(counts)
+
+    def _tuned(self, logits: Tensor, labels: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.objective is not None
+        return tune_offset(logits, labels, self.correction, log_prior(counts), self.objective)
 
 
 def check_target(target: str, value: float, num_classes: int) -> None:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from lightning_imbalance.errors import DataError
+from lightning_imbalance.functional.label_sets import pack_sets
 
 Path = tuple[Any, ...]
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
+_VALUES_AT_ONCE = 1 << 22
 
 
 def fields_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -42,22 +44,29 @@ def is_named_label(path: Path) -> bool:
     return bool(path) and path[-1] in LABEL_NAMES
 
 
-def as_class_ids(values: Any) -> Tensor:
-    """Read one class id a row from numbers, a column of numbers or one-hot rows."""
-    array = values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise DataError("The labels are not numbers. Pass `labels=` with the class id of every row of the data set.")
-    table = torch.tensor(array.reshape(len(array), -1).astype(np.float64))
-    if table.shape[1] > 1:
-        if not (((table == 0) | (table == 1)).all() and (table.sum(1) == 1).all()):
+def as_labels(values: Any, rows: Tensor | None = None) -> tuple[Tensor, int]:
+    """Read a class id for each of ``rows``, and 0; or from rows of zeros and ones their packed sets, and their width."""
+    if not isinstance(values, Tensor):
+        values = np.asarray(values)
+        if values.dtype.kind not in "biuf":
             raise DataError(
-                f"Each example has {table.shape[1]} target values, so the targets are multi-label, soft or one for "
-                "each token. Sampling by class needs a single class for each example: use single-label targets."
+                "The labels are not numbers. Pass `labels=` with the class id of every row of the data set."
             )
-        return table.argmax(1)
-    if (table != table.round()).any():
-        raise DataError("The labels are not whole numbers. Sampling by class needs one class id for each example.")
-    return table[:, 0].long()
+    table, rows = values.reshape(len(values), -1), torch.arange(len(values)) if rows is None else rows
+    width, parts = table.shape[1], []
+    for part in rows.split(max(_VALUES_AT_ONCE // max(width, 1), 1)):
+        own = (
+            table[part].detach().cpu() if isinstance(table, Tensor) else torch.tensor(table[part.numpy()].astype(float))
+        )
+        if width != 1 and not (width and ((own == 0) | (own == 1)).all()):
+            raise DataError(
+                f"Each example has {width} target values, not all 0 or 1, so the targets are soft or one for each "
+                "token. Give each example a class id, or for multi-label data a row of zeros and ones."
+            )
+        if width == 1 and (own != own.long()).any():
+            raise DataError("The labels are not whole numbers. Sampling by class needs one class id for each example.")
+        parts.append(own[:, 0].long() if width == 1 else pack_sets(own))
+    return torch.cat(parts), width * (width > 1)
 
 
 def label_column(labels: Tensor) -> Tensor:
@@ -69,6 +78,7 @@ def find_label_field(batch: Any, labels: Tensor, likeliest: Path = ()) -> Path |
     """Locate these labels in a batch, or where convention has them. ``None`` if it holds nothing like labels."""
     tensors = {path: value for path, value in fields_of(batch) if isinstance(value, Tensor) and value.ndim in (1, 2)}
     paths = sorted(tensors, key=lambda path: (path != likeliest, not is_named_label(path), path != (1,)))
-    same = [path for path in paths if torch.equal(label_column(tensors[path]).cpu().long(), labels)]
+    read = label_column if labels.ndim == 1 else torch.clone
+    same = [path for path in paths if torch.equal(read(tensors[path]).cpu().long(), labels.long())]
     usual = [path for path in paths if is_named_label(path) or path == (1,) or tensors[path][:1].numel() == 1]
     return next(iter(same or usual), None)

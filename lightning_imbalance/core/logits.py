@@ -22,6 +22,7 @@ class LogitsSource(NamedTuple):
     name: str
     width: int
     activated: bool = False
+    multi_label: bool = False
 
     def pick(self, output: Any) -> Tensor | None:
         """Take the logits, shaped ``(batch, classes)``, from that submodule's output."""
@@ -29,7 +30,7 @@ class LogitsSource(NamedTuple):
             if width_of(tensor) == self.width:
                 logits = tensor.detach().reshape(len(tensor), self.width)
                 if self.activated:
-                    logits = logits.float().logit() if self.width == 1 else logits.float().log()
+                    logits = logits.float().logit() if self.width == 1 or self.multi_label else logits.float().log()
                 return two_columns(logits)
         return None
 
@@ -129,9 +130,9 @@ def shaped_like(logits: Tensor, output: Tensor) -> Tensor:
     return logits.to(output).view(shape).expand_as(output)
 
 
-def looks_like_probabilities(values: Tensor) -> bool:
-    """Tell whether values lie between 0 and 1, and in several columns sum to 1."""
-    rows = values.detach().float().reshape(len(values), -1)
+def looks_like_probabilities(values: Tensor, multi_label: bool = False) -> bool:
+    """Tell whether values lie between 0 and 1, and in several columns of classes sum to 1."""
+    rows = values.detach().float().reshape(values.numel() if multi_label else len(values), -1)
     return bool(((rows >= 0) & (rows <= 1)).all() and (rows.shape[1] == 1 or ((rows.sum(1) - 1).abs() < 0.02).all()))
 
 

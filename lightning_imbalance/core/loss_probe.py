@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_imbalance.core.logits import shaped_like, width_of
 from lightning_imbalance.core.seeding import seeded_generator
+from lightning_imbalance.core.targets import Targets
+from lightning_imbalance.functional.label_sets import label_pairs
 from lightning_imbalance.functional.logits import two_columns
 
 Replace = Callable[[Tensor, int], Tensor]
@@ -118,6 +120,27 @@ class LossProbe:
             return None
         return log_weights.exp() if log_weights.isfinite().all() else None
 
+    def positive_weights(self, targets: Targets) -> Tensor | None:
+        """Give the factor by which the loss multiplies each label's positives.
+
+        Gives ``None`` unless these are its labels, and it judges each by itself as a binary cross-entropy does.
+        """
+        examples = _covering(targets, self.batch_size)
+        has_label, columns = targets.select(examples).as_served, torch.arange(targets.num_labels)
+        try:
+            gradients = self._gradients(examples)
+            raised = self._gradients(examples[: self.batch_size], columns, 1.0)
+        except _Unreadable:
+            return None
+        if gradients.shape != has_label.shape or not torch.equal(gradients.sign(), 1.0 - 2 * has_label):
+            return None
+        if torch.allclose(raised, gradients[: self.batch_size], rtol=0.02, atol=0):  # a softmax ignores a shared shift
+            return None
+        pulls = gradients.abs() / gradients.where(~has_label, torch.nan).nanmedian(1, keepdim=True).values
+        weights = pulls.where(has_label, torch.nan).nanmean(0) / pulls.where(~has_label, torch.nan).nanmean(0)
+        usual = float(weights.nanmedian().nan_to_num(1.0))
+        return weights.where((weights / usual).log().abs() > 0.05, usual)  # less is rounding
+
     def labels(self, examples: Tensor) -> tuple[Tensor, bool] | None:
         """Give the class towards which each example is pulled, and whether those act as classes do.
 
@@ -198,6 +221,15 @@ def balanced_batches(labels: Tensor, batch_size: int) -> Iterator[Tensor]:
         others = 1 + (first + torch.arange(size - 1)) % max(len(classes) - 1, 1)
         chosen = F.pad(others, (1, 0))
         yield by_class[starts[chosen] + turns * counts[chosen] // len(turns)].flatten()[shuffle]
+
+
+def _covering(targets: Targets, batch_size: int) -> Tensor:
+    """Give whole batches of examples among which every label occurs."""
+    firsts = torch.zeros(targets.num_labels, dtype=torch.long)
+    for rows, labels in label_pairs(targets.labels):
+        firsts.scatter_reduce_(0, labels, rows, "amax")
+    others = batch_size + -len(firsts := firsts.unique()) % batch_size
+    return torch.cat([firsts, torch.randint(len(targets), (others,), generator=seeded_generator("trial"))])
 
 
 def _separates(gradients: Tensor, labels: Tensor) -> bool:

@@ -112,9 +112,17 @@ class SamplingPlan:
         counts = self.examples.class_counts
         if self.probabilities is None:
             return counts.double() * self.size / len(self.examples)
-        return torch.bincount(self.examples.classes, self.probabilities, len(counts)) * self.size
+        return self.examples.count_classes(self.probabilities) * self.size
+
+    def priors(self) -> tuple[Tensor, Tensor]:
+        """Give the examples in each class and their expected draws, as :meth:`Targets.prior_counts` has them."""
+        examples = self.examples
+        return (
+            examples.prior_counts(examples.class_counts, len(examples)),
+            examples.prior_counts(self.expected_draws(), self.size),
+        )
 
     def draws_per_class(self, batches: int) -> Tensor:
         """Count the draws of each class in this epoch's first ``batches`` batches, over all ranks."""
         drawn = self.order[: batches * self.sharding.batch_size * self.sharding.world_size]
-        return torch.bincount(self.examples.classes.index_select(0, drawn), minlength=len(self.examples.class_names))
+        return self.examples.count_classes(torch.bincount(drawn, minlength=len(self.examples)).double()).long()

@@ -18,15 +18,19 @@ class BatchScores:
         embedding: ``(batch, features)``.
         mask: ``(batch, words)``, true for real words. ``None`` for a classifier.
         decoder: What turns a tagger's logits into paths.
+        multi_label: Whether each column is a label of its own. The callbacks set it.
     """
 
     logits: Tensor
     embedding: Tensor | None = None
     mask: Tensor | None = None
     decoder: "PathModel | None" = None
+    multi_label: bool = False
 
     def decisions(self) -> Tensor:
-        """Give each example's class, or each word's tag."""
+        """Give each example's class or labels, or each word's tag."""
+        if self.multi_label:
+            return self.logits > 0
         return self.logits.argmax(-1) if self.decoder is None else self.decoder.decode(self.logits, self.mask)
 
 
@@ -52,7 +56,10 @@ class TakesClassCounts(Protocol):
     """A module that wants to know the class distribution. It is told before each epoch, from labelled rows only."""
 
     def set_class_counts(self, counts: Tensor, drawn: Tensor) -> None:
-        """Take the examples in each class, and the number of draws that each class can expect in this epoch."""
+        """Take the examples in each class, and the number of draws that each class can expect in this epoch.
+
+        For multi-label data both have two rows: without each label, and with it.
+        """
 
 
 @runtime_checkable

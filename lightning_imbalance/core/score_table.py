@@ -13,7 +13,7 @@ class ScoreTable(NamedTuple):
     Attributes:
         rows: The number of each row in its data set or loader.
         logits: ``(rows, classes)``. A binary model's single logit is given as two.
-        labels: The class id of each row.
+        labels: The class id of each row, or for multi-label data a boolean for each label.
         extra: Whatever else was kept for each row, such as its features.
     """
 
@@ -25,7 +25,11 @@ class ScoreTable(NamedTuple):
     @classmethod
     def of_batch(cls, rows: Tensor, logits: Tensor, labels: Tensor, extra: Tensor | None = None) -> "ScoreTable":
         """Keep a batch's first ``len(rows)`` rows. Any further ones are the repeats with which DDP pads a shard."""
-        values = logits.float(), labels.long(), (logits[:, :0] if extra is None else extra).float()
+        values = (
+            logits.float(),
+            labels.long() if labels.ndim == 1 else labels,
+            (logits[:, :0] if extra is None else extra).float(),
+        )
         return cls(rows, *(column[: len(rows)].to("cpu", copy=True) for column in values))
 
     @classmethod
@@ -33,5 +37,6 @@ class ScoreTable(NamedTuple):
         """Join batches, or the tables of all ranks, in the order of the rows. Rows without a class are left out."""
         whole = cls(*map(torch.cat, zip(*tables, strict=True)))
         order = whole.rows.argsort(stable=True)
-        order = order[((whole.labels >= 0) & (whole.labels < whole.logits.shape[1]))[order]]
+        if whole.labels.ndim == 1:
+            order = order[((whole.labels >= 0) & (whole.labels < whole.logits.shape[1]))[order]]
         return cls(*(column[order] for column in whole))

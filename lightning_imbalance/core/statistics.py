@@ -70,4 +70,5 @@ def saved_statistics(root: nn.Module) -> dict[str, Tensor]:
 
 def padded_counts(counts: Any, num_classes: int) -> Tensor:
     """Give a count for each class of a model, whose highest classes may be absent from the data."""
-    return F.pad(torch.as_tensor(counts).float(), (0, num_classes - len(counts)))
+    counts = torch.as_tensor(counts).float()
+    return F.pad(counts, (0, num_classes - counts.shape[-1]))

@@ -1,13 +1,15 @@
 """The training labels, and their counts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from lightning_imbalance.core.protocols import UNLABELLED
+from lightning_imbalance.functional.label_sets import label_pairs, unpack_sets
 from lightning_imbalance.functional.ragged import concatenated_ranges, starts_of
+from lightning_imbalance.functional.sampling import class_prior_probabilities
 from lightning_imbalance.functional.tags import has_prefix, span_types, type_ids
 
 MAX_CLASSES = 1_000_000
@@ -22,11 +24,12 @@ class Targets:
 
     Attributes:
         rows: The data set's index of each example.
-        labels: The label of each unit.
+        labels: The label of each unit, or for multi-label data each example's packed set.
         lengths: The words in each example, for tagging.
         names: The name of each label, where the data set has them.
         tokens: The words or tokens in each example, where the data set is text.
         is_model_labelled: Whether some labels are a model's, and so need not be the data set's.
+        num_labels: For multi-label data, the labels that a set can hold. Otherwise 0.
     """
 
     rows: Tensor
@@ -35,6 +38,7 @@ class Targets:
     names: list[str] = field(default_factory=list)
     tokens: Tensor | None = None
     is_model_labelled: bool = False
+    num_labels: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,6 +47,21 @@ class Targets:
     def are_tags(self) -> bool:
         """Whether each word has a label, and not each example."""
         return self.lengths is not None
+
+    @property
+    def are_sets(self) -> bool:
+        """Whether each example has any number of labels."""
+        return self.num_labels > 0
+
+    @property
+    def width(self) -> int:
+        """The fewest columns that a model's logits need."""
+        return len(self.names) if self.are_tags else self.num_labels or int(self.labels.max()) + 1
+
+    @property
+    def as_served(self) -> Tensor:
+        """The labels as a batch holds them: sets as a row of booleans each."""
+        return unpack_sets(self.labels, self.num_labels) if self.are_sets else self.labels
 
     @property
     def sizes(self) -> Tensor:
@@ -62,7 +81,33 @@ class Targets:
     def select(self, examples: Tensor) -> "Targets":
         """Keep only ``examples``."""
         lengths, tokens = (None if sizes is None else sizes[examples] for sizes in (self.lengths, self.tokens))
-        return Targets(self.rows[examples], self.labels[self.units_of(examples)], lengths, self.names, tokens)
+        rows, labels = self.rows[examples], self.labels[self.units_of(examples)]
+        return replace(self, rows=rows, labels=labels, lengths=lengths, tokens=tokens, is_model_labelled=False)
+
+    def count_classes(self, weights: Tensor | None = None) -> Tensor:
+        """Count the examples of each class or label, or add up a weight for each."""
+        if not self.are_sets:
+            return torch.bincount(self.classes, weights, len(self.class_names))
+        counts = [
+            torch.bincount(labels, None if weights is None else weights[rows], self.num_labels)
+            for rows, labels in label_pairs(self.labels)
+        ]
+        return torch.stack(counts).sum(0)
+
+    def prior_counts(self, counts: Tensor, total: float) -> Tensor:
+        """Give what a prior is made from: ``counts``, and for sets above them how many of ``total`` lack each label."""
+        return torch.stack([total - counts, counts]) if self.are_sets else counts
+
+    def prior_probabilities(self, power: float = 1.0) -> Tensor:
+        """Give each example a probability proportional to ``n_c ** -power``.
+
+        For a set, c is its rarest label, as in repeat-factor sampling. An empty one counts among the commonest.
+        """
+        if not self.are_sets:
+            return class_prior_probabilities(self.classes, power)
+        commonest = max(int(self.class_counts.max()), int((self.classes == self.num_labels).sum()))
+        weights = torch.cat([self.class_counts, torch.tensor([commonest])]).double()[self.classes].pow(-power)
+        return weights / weights.sum()
 
     def mean_per_example(self, values: Tensor) -> Tensor:
         """Average the values of each example's labelled units."""
@@ -77,12 +122,21 @@ class Targets:
         """The classes that sampling balances. For tagging, they are ``O`` and the span types."""
         if self.lengths is not None:
             return ["O", *span_types(self.names)]
-        size = int(self.labels.max()) + 1
-        return self.names if len(self.names) >= size else [str(label) for label in range(size)]
+        fits = len(self.names) == self.width if self.are_sets else len(self.names) >= self.width
+        return self.names if fits else [str(label) for label in range(self.width)]
 
     @cached_property
     def classes(self) -> Tensor:
-        """The class of each example. For a sentence it is its rarest span type, or ``O`` if it has no span."""
+        """The class of each example. A sentence's is its rarest span type, and a set's its rarest label.
+
+        Without any it is ``O``, or ``num_labels``.
+        """
+        if self.are_sets:
+            by_rarity = self.class_counts.argsort(stable=True)
+            ranks, best = by_rarity.argsort(), torch.full((len(self),), self.num_labels)
+            for rows, labels in label_pairs(self.labels):
+                best.scatter_reduce_(0, rows, ranks[labels], "amin")
+            return torch.cat([by_rarity, torch.tensor([self.num_labels])])[best]
         if self.lengths is None:
             return self.labels
         counts = self.span_counts.double()
@@ -95,7 +149,7 @@ class Targets:
     @cached_property
     def class_counts(self) -> Tensor:
         """The examples in each class."""
-        return torch.bincount(self.classes, minlength=len(self.class_names))
+        return self.count_classes()
 
     @cached_property
     def span_counts(self) -> Tensor:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_imbalance.data.classes import class_ids
 from lightning_imbalance.data.datasets import start_worker
 from lightning_imbalance.data.files import SPLITS, local_path, split_files
+from lightning_imbalance.data.label_sets import LabelNames, set_table, single_labels
 from lightning_imbalance.data.saved_split import Changes, SavedSplit, digests
 from lightning_imbalance.data.splits import Overlap, Splitter
 from lightning_imbalance.errors import ConfigurationError, DataError, some_of
@@ -158,8 +159,19 @@ class SplitDataModule(LightningDataModule):
         if module is not self._served_module:
             self._datasets, self._served_module = {}, module
 
+    @property
+    def multi_label(self) -> bool:
+        """Whether a row has any number of labels. Asking reads the data."""
+        return "labels" in self.rows
+
+    def as_class_names(self, names: list[str]) -> list[str]:
+        """Mark the names if the data is multi-label, for the classifier that is given them."""
+        return LabelNames(names) if self.multi_label else names
+
     def label_ids(self, rows: pd.DataFrame) -> Tensor:
-        """Number the labels of ``rows`` as the model does."""
+        """Number the labels of ``rows`` as the model does. Several labels become a row of zeros and ones."""
+        if "labels" in rows or getattr(self.module, "multi_label", False):
+            return torch.from_numpy(set_table(rows, self.served_class_names))
         return torch.from_numpy(class_ids(rows["label"], self.served_class_names))
 
     def fingerprint(self) -> str:
@@ -173,7 +185,7 @@ class SplitDataModule(LightningDataModule):
 
     def train_counts(self) -> dict[str, int]:
         """Count the training examples of each class."""
-        return self.rows["label"][self.rows["split"] == "train"].value_counts().to_dict()
+        return single_labels(self.rows[self.rows["split"] == "train"]).value_counts().to_dict()
 
     def note(self, text: str) -> None:
         """Print a note, and keep it for the results."""
@@ -182,7 +194,7 @@ class SplitDataModule(LightningDataModule):
 
     def labels_in(self, rows: pd.DataFrame) -> set[str]:
         """List the classes that occur in ``rows``."""
-        return set(rows["label"].unique())
+        return set(single_labels(rows).unique())
 
     def source(self) -> Path:
         """Give ``path``, downloaded if need be."""

@@ -66,6 +66,14 @@ def ordered_names(labels: Iterable[str]) -> list[str]:
     return sorted(names, key=float) if all(map(_NUMBER.fullmatch, names)) else names
 
 
+def named(labels: pd.Series, names: list[str]) -> pd.Series:
+    """Put names in place of numbers, counted from 0."""
+    found = labels.map({**{name: name for name in names}, **{str(number): name for number, name in enumerate(names)}})
+    if found.isna().any():
+        raise DataError(f"`label_names` has no name for {some_of(labels[found.isna()].unique())}.")
+    return found
+
+
 def check_classes(labels: pd.Series) -> None:
     """Refuse labels that cannot be classes."""
     distinct = labels.unique()

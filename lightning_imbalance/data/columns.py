@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_imbalance.data.classes import check_classes
 from lightning_imbalance.data.files import split_named_by
+from lightning_imbalance.data.label_sets import read_marks, read_sets, refuse_joined, single_labels, with_label_sets
 from lightning_imbalance.data.tables import Table
-from lightning_imbalance.errors import DataError, some_of
+from lightning_imbalance.errors import ConfigurationError, DataError, some_of
 
 TEXT_NAMES = ("text", "sentence", "content", "body", "message", "review", "comment", "tweet", "query", "question",
               "description", "title", "文本")  # fmt: skip
@@ -21,17 +23,25 @@ class Columns:
 
     Attributes:
         kind: What the input is called in arguments and messages: "text" or "path".
+        separator: What joins several labels in a cell.
+        marks: In place of ``label``, a column of zeros and ones for each label.
     """
 
     kind: str
     input: str | None = None
     label: str | None = None
     group: str | None = None
+    separator: str | None = None
+    marks: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.marks and (self.label or self.separator):
+            raise ConfigurationError("`label_columns` goes with neither `label_column` nor `label_separator`.")
 
     @property
     def header_names(self) -> list[str]:
         """The names by which a header row is recognised. A number is a position, not a name."""
-        given = [name for name in (self.input, self.label, self.group) if name and not name.isdigit()]
+        given = [name for name in (self.input, self.label, self.group, *self.marks) if name and not name.isdigit()]
         return [*given, *self._input_names, *LABEL_NAMES]
 
     @property
@@ -41,7 +51,10 @@ class Columns:
     def labelled_rows(self, table: Table, header: bool | None) -> pd.DataFrame:
         """Give ``input``, ``label``, ``group``, ``split``, ``id`` and ``where`` of every row with input and label."""
         input_column, label_column = self._choose(table)
-        rows = pd.DataFrame({"input": table.text(input_column), "label": table.text(label_column)})
+        rows = pd.DataFrame({"input": table.text(input_column)})
+        marks = [table.require(name) for name in self.marks]
+        sets = read_marks(table, marks) if marks else read_sets(table, label_column, self.separator)
+        rows = rows.assign(label=table.text(label_column)) if sets is None else with_label_sets(rows, sets)
         rows["group"] = table.text(table.require(self.group)).str.strip() if self.group else ""
         rows["split"] = _given_splits(table)
         rows["where"] = f"{table.source}:" + rows.index.astype(str)
@@ -53,9 +66,15 @@ class Columns:
                 rows = rows[~empty]
         if rows.empty:
             raise DataError(f"{table.source} has no row with both a {self.kind} and a label.")
-        if header is None and not table.has_header:
+        if header is None and not table.has_header and sets is None:
             self._refuse_unknown_header(table, rows)
         return rows
+
+    def check_labels(self, rows: pd.DataFrame) -> None:
+        """Refuse labels that cannot be classes, and ask about cells that may hold several."""
+        if self.separator is None and "labels" not in rows:
+            refuse_joined(rows["label"].unique())
+        check_classes(single_labels(rows))
 
     def inputs(self, table: Table) -> pd.Series:
         """Give the input of every row of a table that need not have labels."""
@@ -67,10 +86,13 @@ class Columns:
 
     def _choose(self, table: Table) -> tuple[str, str]:
         found = table.require(self.input) if self.input else _by_name(table, self._input_names, self.kind)
-        label = table.require(self.label) if self.label else _by_name(table, LABEL_NAMES, "label")
-        taken = (found, label, table.find("split"), table.find("id"), self.group and table.find(self.group))
+        named = [table.require(name) for name in self.marks or filter(None, [self.label])]
+        label = named[0] if named else _by_name(table, LABEL_NAMES, "label")
+        taken = (found, label, *named, table.find("split"), table.find("id"), self.group and table.find(self.group))
         others = [column for column in table.cells.columns if column not in taken]
         if found is None and label is None and len(others) == 2:
+            if len(lists := [name for name in others if pd.api.types.is_list_like(table.cells[name].iloc[0])]) == 1:
+                return others[others[0] == lists[0]], lists[0]
             found, label = sorted(others, key=lambda column: -table.text(column).str.len().mean())
             if table.text(label).nunique() > table.text(found).nunique():
                 found = label = None
@@ -79,7 +101,8 @@ class Columns:
         if found is None or label is None or found == label:
             raise DataError(
                 f"Cannot tell which columns of {table.source} hold the {self.kind} and the label. Its columns are "
-                f"{some_of(table.cells.columns, 20)}: name them with --data.{self.kind}_column and --data.label_column."
+                f"{some_of(table.cells.columns, 20)}: name them with --data.{self.kind}_column and --data.label_column, "
+                "or --data.label_columns if each label has a column."
             )
         return found, label
 
@@ -91,6 +114,11 @@ class Columns:
                 f"{rows['where'].iloc[0]}: cannot tell whether this row is a header, because no other row has the "
                 f"label {labels.iloc[0]!r}. Pass --data.header true or --data.header false."
             )
+
+
+def names_in(given: list[str] | str | None) -> tuple[str, ...]:
+    """Read the names of columns from a list, or from one text with commas."""
+    return tuple(name.strip() for name in given.split(",")) if isinstance(given, str) else tuple(given or ())
 
 
 def _by_name(table: Table, names: tuple[str, ...], role: str) -> str | None:

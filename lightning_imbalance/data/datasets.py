@@ -21,6 +21,7 @@ class Images(Dataset):
 
     def __init__(self, sources: list[Any], labels: Tensor | None, classes: list[str], size: int = 0) -> None:
         self.labels = labels
+        self.multi_label = labels is not None and labels.ndim == 2
         self.classes = classes
         self._sources = sources
         self._size = size
@@ -31,7 +32,7 @@ class Images(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         source = self._sources[index]
         pixels = source if isinstance(source, np.ndarray) else decode_image(source, self._size)
-        extra = {"index": index} if self.labels is None else {"labels": self.labels[index]}
+        extra = {"index": index} if self.labels is None else {"labels": _served(self.labels[index])}
         return {"images": torch.from_numpy(pixels).permute(2, 0, 1), **extra}
 
 
@@ -43,6 +44,7 @@ class TokenisedTexts(Dataset):
     ) -> None:
         self.classes = classes
         self.labels = None if labels is None else labels[order]
+        self.multi_label = labels is not None and labels.ndim == 2
         self.token_counts = lengths[order]
         self._ids = ids
         self._bounds = np.stack([starts_of(lengths)[order], lengths.cumsum(0)[order]], axis=1)
@@ -54,7 +56,11 @@ class TokenisedTexts(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         start, end = self._bounds[index]
-        extra = {"index": torch.tensor(self.order[index])} if self.labels is None else {"labels": self.labels[index]}
+        extra = (
+            {"index": torch.tensor(self.order[index])}
+            if self.labels is None
+            else {"labels": _served(self.labels[index])}
+        )
         return {"input_ids": self._ids[start:end], **extra}
 
     def collate(self, items: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -62,3 +68,7 @@ class TokenisedTexts(Dataset):
         extra = "index" if self.labels is None else "labels"
         tokens = padded_tokens([item["input_ids"] for item in items], self._pad_id)
         return {**tokens, extra: torch.stack([item[extra] for item in items])}
+
+
+def _served(label: Tensor) -> Tensor:
+    return label.float() if label.ndim else label  # as a binary cross-entropy takes a row of zeros and ones

@@ -33,6 +33,8 @@ def hub_table(part: Any, source: str) -> Table:
     for column, feature in part.features.items():
         if hasattr(feature, "names"):  # a withheld label is -1, and becomes an empty cell
             cells[column] = cells[column].map(dict(enumerate(feature.names)))
+        elif names := getattr(getattr(feature, "feature", None), "names", None):
+            cells[column] = pd.Series([[names[label] for label in own] for own in cells[column]], dtype=object)
     return Table(source, cells)
 
 

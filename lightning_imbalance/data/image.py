@@ -1,7 +1,7 @@
-"""Images with one class each."""
+"""Images with their classes."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, override
 
@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 
 from lightning_imbalance.data import image_arrays
 from lightning_imbalance.data.base import SplitDataModule
-from lightning_imbalance.data.classes import SimilarLabels, check_classes, ordered_names, tidy_labels
-from lightning_imbalance.data.columns import Columns
+from lightning_imbalance.data.classes import SimilarLabels, ordered_names, tidy_labels
+from lightning_imbalance.data.columns import Columns, names_in
 from lightning_imbalance.data.datasets import Images
 from lightning_imbalance.data.files import local_path
 from lightning_imbalance.data.hub import hub_images, hub_splits
@@ -28,6 +28,7 @@ from lightning_imbalance.data.image_files import (
     read_class_folders,
     split_folders,
 )
+from lightning_imbalance.data.label_sets import renamed, sets_of_table, single_labels, with_label_sets
 from lightning_imbalance.data.saved_split import digests
 from lightning_imbalance.data.splits import long_tailed
 from lightning_imbalance.data.tables import read_table
@@ -55,6 +56,9 @@ class ImageDataModule(SplitDataModule):
         imbalance_factor: Cut the training classes to a long tail, the first this many times as large as the last.
         image_size: The side to which files are decoded. By default, the module's ``image_size``.
         cache_gigabytes: A split whose decoded files need more than this is read from disk batch by batch.
+        label_separator: What joins several labels in a cell, such as "|". Lists in JSON or Parquet need none. "none"
+            says that each cell is one class, however it looks.
+        label_columns: For multi-label data with a column of zeros and ones for each label, their names.
     """
 
     def __init__(
@@ -72,13 +76,17 @@ class ImageDataModule(SplitDataModule):
         imbalance_factor: float | None = None,
         image_size: int | None = None,
         cache_gigabytes: float = 2.0,
+        label_separator: str | None = None,
+        label_columns: list[str] | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
         self.dataset_name = dataset
         self.medmnist_size = medmnist_size
         self.hub_splits = dataset_splits
-        self.columns = Columns("path", path_column, label_column, group_column)
+        self.columns = Columns(
+            "path", path_column, label_column, group_column, label_separator, names_in(label_columns)
+        )
         self.groups_path = groups_path
         self.header = header
         self.similar_labels = similar_labels
@@ -90,7 +98,7 @@ class ImageDataModule(SplitDataModule):
     @cached_property
     def class_names(self) -> list[str]:  # type: ignore[override]
         """The names of the classes, in the order of their ids. Asking reads the data."""
-        return self._in_order(self.rows["label"])
+        return self.as_class_names(self._in_order(single_labels(self.rows)))
 
     @override
     def read_rows(self) -> pd.DataFrame:
@@ -102,9 +110,9 @@ class ImageDataModule(SplitDataModule):
                 f"There is no column {self.columns.group!r} to take groups from. Give a table of paths, labels and "
                 "groups, or for an npz file --data.groups_path."
             )
-        rows["label"] = tidy_labels(rows["label"], self.similar_labels)
+        rows = renamed(rows, partial(tidy_labels, similar=self.similar_labels))
         if not self.only_evaluates:
-            check_classes(rows["label"])
+            self.columns.check_labels(rows)
         if self.imbalance_factor is None:
             return rows
         return long_tailed(rows, self._in_order(rows["label"]), self.imbalance_factor, self.splitter)
@@ -148,7 +156,8 @@ class ImageDataModule(SplitDataModule):
     def examples_of_each_class(self, split: str, limit: int = 16) -> tuple[Tensor, list[int]]:
         """Give the first image of each of a split's classes, with its label."""
         dataset: Any = self.dataset(split)
-        labels, firsts = np.unique(dataset.labels.numpy(), return_index=True)
+        ids = dataset.labels.argmax(1) if dataset.multi_label else dataset.labels
+        labels, firsts = np.unique(ids.numpy(), return_index=True)
         return torch.stack([dataset[int(index)]["images"] for index in firsts[:limit]]), labels[:limit].tolist()
 
     def _read_source(self) -> pd.DataFrame:
@@ -183,10 +192,10 @@ class ImageDataModule(SplitDataModule):
         rows = _array_rows(image_arrays.read_npz(path))
         if self.dataset_name and image_arrays.is_medmnist(self.dataset_name):
             names = image_arrays.medmnist_info(self.dataset_name)["label"]
-            if unknown := sorted(set(rows["label"]) - set(names)):
+            if unknown := sorted(self.labels_in(rows) - set(names)):
                 raise DataError(f"{path} has labels that {self.dataset_name} does not: {some_of(unknown)}.")
             self._known_names = list(names.values())
-            rows["label"] = rows["label"].map(names)
+            rows = renamed(rows, lambda labels: labels.map(names))
         if self.groups_path is not None:
             if self.columns.group is None:
                 raise ConfigurationError("`groups_path` needs `group_column`, the name of its column of groups.")
@@ -204,12 +213,18 @@ def _sources(rows: pd.DataFrame) -> list[Any]:
 
 
 def _array_rows(arrays: image_arrays.Arrays) -> pd.DataFrame:
-    rows = [
-        (f"{split}[{index}]", image, label, split, "")
-        for split, (images, labels) in arrays.items()
-        for index, (image, label) in enumerate(zip(images, labels.astype(str).tolist(), strict=True))
-    ]
-    return pd.DataFrame(rows, columns=["input", "image", "label", "split", "group"])
+    listed = [(f"{split}[{i}]", image, split, "") for split, own in arrays.items() for i, image in enumerate(own[0])]
+    rows, labels = (
+        pd.DataFrame(listed, columns=["input", "image", "split", "group"]),
+        [own[1] for own in arrays.values()],
+    )
+    if len({own.shape[1:] for own in labels}) > 1:
+        raise DataError("The splits' arrays of labels have different numbers of columns.")
+    if labels[0].ndim == 1:
+        return rows.assign(label=[label for own in labels for label in own.astype(str).tolist()])
+    if ((table := np.concatenate(labels)).sum(1) == 1).all():
+        return rows.assign(label=table.argmax(1).astype(str))
+    return with_label_sets(rows, sets_of_table(table, range(table.shape[1])))
 
 
 def _existing_files(names: pd.Series, table: Path) -> pd.Series:

@@ -52,7 +52,7 @@ def _keys(split: str) -> tuple[str, str]:
 
 
 def checked(images: np.ndarray, labels: np.ndarray, where: str) -> tuple[np.ndarray, np.ndarray]:
-    """Bring images to ``(images, height, width, channels)`` and labels to one column, or say what is wrong."""
+    """Bring images to ``(images, height, width, channels)`` and labels to one column or a 0/1 table, or say what is wrong."""
     shape = images.shape
     if images.ndim == 3:
         images = images[..., None]
@@ -66,7 +66,9 @@ def checked(images: np.ndarray, labels: np.ndarray, where: str) -> tuple[np.ndar
     if len(labels) != len(images):
         raise DataError(f"{where}_labels has {len(labels)} rows for {len(images)} images.")
     if labels.size != len(labels):
-        raise DataError(f"{where}_labels is shaped {labels.shape}: multi-label data is not supported.")
+        if labels.ndim != 2 or not np.isin(labels, (0, 1)).all():
+            raise DataError(f"{where}_labels is shaped {labels.shape}, but is no table of zeros and ones.")
+        return images, labels
     if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
         raise DataError(f"{where}_labels must be whole numbers or names.")
     return images, labels.reshape(-1).astype(str if labels.dtype.kind in "US" else np.int64)
@@ -86,13 +88,12 @@ def is_medmnist(name: str | None) -> bool:
 
 
 def medmnist_info(name: str) -> dict[str, Any]:
-    """Give the medmnist package's description of a single-label 2D set."""
+    """Give the medmnist package's description of a 2D set."""
     sets = require("medmnist", "vision").INFO
     if (info := sets.get(name.lower())) is None:
         raise DataError(f"MedMNIST has no set {name!r}. It has {some_of(sets, 20)}.")
-    if name.lower().endswith("3d") or "multi-label" in info["task"]:
-        kind = "3D" if name.lower().endswith("3d") else "multi-label"
-        raise DataError(f"{name} is a {kind} set. Only MedMNIST's single-label 2D sets are supported.")
+    if name.lower().endswith("3d"):
+        raise DataError(f"{name} is a 3D set. Only MedMNIST's 2D sets are supported.")
     return info
 
 

@@ -13,6 +13,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lightning_imbalance.data.files import SPLITS
+from lightning_imbalance.data.label_sets import single_labels
+from lightning_imbalance.data.stratification import stratify
 from lightning_imbalance.errors import ConfigurationError, DataError, check_choice, some_of
 
 Overlap = Literal["drop", "keep"]
@@ -44,7 +46,11 @@ class Splitter:
         that share a group or their content belong together; "" in either ties a row to nothing.
         """
         rows = rows.reset_index(drop=True)
-        if self.fold is not None:
+        if self.fold is not None and "labels" in rows:
+            number, folds = self.fold
+            names = ["test" if fold == number else "train" for fold in range(folds)]
+            rows = rows.assign(split=self._assign_sets(rows, names, [1 / folds] * folds))
+        elif self.fold is not None:
             rows = rows.assign(
                 split=self._assign(
                     rows,
@@ -63,7 +69,11 @@ class Splitter:
         if test or val:
             pool = rows["split"] == "train"
             fractions = {split: fraction for split, fraction in {"test": test, "val": val}.items() if fraction}
-            rows.loc[pool, "split"] = self._assign(rows[pool], partial(_deal, fractions=fractions))
+            rows.loc[pool, "split"] = (
+                self._assign_sets(rows[pool], ["train", *fractions], [1 - test - val, *fractions.values()])
+                if "labels" in rows
+                else self._assign(rows[pool], partial(_deal, fractions=fractions))
+            )
         return rows
 
     def _without_overlap(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -106,11 +116,24 @@ class Splitter:
             rank_zero_info(f"Too small to split, so only in training: the class(es) {some_of(names[small])}.")
         return splits
 
+    def _assign_sets(self, rows: pd.DataFrame, splits: list[str], shares: list[float]) -> np.ndarray:
+        """Give each multi-label row one of ``splits``."""
+        labels, bundles = single_labels(rows), _bundles(rows)
+        ids, names = pd.factorize(labels, sort=True)
+        owners = bundles[labels.index]
+        places = np.concatenate([owners, bundles]), np.concatenate([ids, np.full(len(rows), len(names))])
+        counts = coo_array((np.ones(len(places[0]), int), places)).tocsr()
+        assigned = np.array(splits, dtype=object)[stratify(counts, np.array(shares), np.random.default_rng(self.seed))]
+        assigned[owners[~np.isin(ids, ids[assigned[owners] == "train"])]] = "train"
+        return assigned[bundles]
+
 
 def long_tailed(rows: pd.DataFrame, class_names: list[str], factor: float, splitter: Splitter) -> pd.DataFrame:
     """Keep ``int(n_max * factor ** (-i / (K - 1)))`` training rows of class i. The test rows are set aside first."""
     if factor < 1 or splitter.resplit or splitter.fold:
         raise ConfigurationError("`imbalance_factor` must be 1 or more, and goes with neither `resplit` nor folds.")
+    if "labels" in rows:
+        raise ConfigurationError("`imbalance_factor` needs one class for each row, not multi-label data.")
     if not (rows["split"] == "test").any():
         rows = replace(splitter, val_fraction=0.0).split(rows)
     pool = rows[rows["split"] == "train"].sample(frac=1, random_state=splitter.seed)["label"]

@@ -60,8 +60,7 @@ class Table:
             return value
         if pd.api.types.is_list_like(value):
             raise DataError(
-                f"{self.source}: column {column!r} holds lists or objects. Each row needs a single value; "
-                "multi-label data is not supported."
+                f"{self.source}: column {column!r} holds lists or objects, where each row needs a single value."
             )
         return cell_text(value)
 

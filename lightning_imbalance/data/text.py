@@ -1,6 +1,6 @@
-"""Texts with one class each."""
+"""Texts with their classes."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, override
 
@@ -14,14 +14,15 @@ from torch.utils.data import Dataset
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import (
     SimilarLabels,
-    check_classes,
+    named,
     ordered_names,
     thresholded,
     tidy_labels,
 )
-from lightning_imbalance.data.columns import Columns
+from lightning_imbalance.data.columns import Columns, names_in
 from lightning_imbalance.data.datasets import TokenisedTexts
 from lightning_imbalance.data.hub import hub_splits, hub_table
+from lightning_imbalance.data.label_sets import renamed
 from lightning_imbalance.data.limits import MAX_LINE
 from lightning_imbalance.data.pan import is_pan_problem, read_pan_problem
 from lightning_imbalance.data.tables import read_table
@@ -45,6 +46,10 @@ class TextDataModule(SplitDataModule):
         dataset_splits: Maps ``train``, ``val`` and ``test`` to that data set's own splits.
         tokenizer: The name of a tokenizer. By default, the module's ``tokenizer`` is used.
         max_unknown: The share of training tokens that may be unknown to the tokenizer.
+        label_separator: What joins several labels in a cell, such as "|". Lists in JSON or Parquet need none. "none"
+            says that each cell is one class, however it looks.
+        label_columns: For multi-label data with a column of zeros and ones for each label, their names.
+        label_names: The name of each label that the file gives as a number, counted from 0.
     """
 
     def __init__(
@@ -60,10 +65,16 @@ class TextDataModule(SplitDataModule):
         dataset_splits: dict[str, str] | None = None,
         tokenizer: str | None = None,
         max_unknown: float = 0.2,
+        label_separator: str | None = None,
+        label_columns: list[str] | str | None = None,
+        label_names: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
-        self.columns = Columns("text", text_column, label_column, group_column)
+        self.columns = Columns(
+            "text", text_column, label_column, group_column, label_separator, names_in(label_columns)
+        )
+        self.label_names = label_names
         self.header = header
         self.similar_labels = similar_labels
         self.label_threshold = label_threshold
@@ -75,7 +86,7 @@ class TextDataModule(SplitDataModule):
     @cached_property
     def class_names(self) -> list[str]:  # type: ignore[override]
         """The names of the classes, in the order of their ids. Asking reads the data."""
-        return ordered_names(self.rows["label"].unique())
+        return self.as_class_names(ordered_names(self.labels_in(self.rows)))
 
     @cached_property
     def conflicts(self) -> pd.DataFrame:
@@ -86,11 +97,13 @@ class TextDataModule(SplitDataModule):
     def read_rows(self) -> pd.DataFrame:
         rows = self._read_source()
         if self.label_threshold is None:
-            rows["label"] = tidy_labels(rows["label"], self.similar_labels)
+            rows = renamed(rows, partial(tidy_labels, similar=self.similar_labels))
         else:
             rows["label"] = thresholded(rows["label"], self.label_threshold)
         if not self.only_evaluates:
-            check_classes(rows["label"])
+            self.columns.check_labels(rows)
+        if self.label_names is not None:
+            rows = renamed(rows, partial(named, names=self.label_names))
         rows["content"] = comparable_text(rows["input"])
         if not (conflicts := _conflicts(rows)).empty:
             examples = conflicts.groupby("content", sort=False)

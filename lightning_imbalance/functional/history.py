@@ -16,13 +16,12 @@ def push_predictions(history: Tensor, predicted: Tensor, window: int | None) -> 
         >>> push_predictions(torch.tensor([[0, 0], [1, 1]]), torch.tensor([2, EMPTY]), window=2).tolist()
         [[1, 0], [2, 1]]
     """
-    newest = predicted.to(history.dtype)[None]
-    shifted = torch.cat([history, newest])
-    unseen = (predicted == EMPTY).nonzero()[:, 0]
-    shifted[1:, unseen] = history[:, unseen]
-    shifted[0, unseen] = EMPTY
-    # A slice would keep the dropped slots alive, in memory and in checkpoints.
-    return shifted if window is None or len(shifted) <= window else shifted[-window:].clone()
+    slots = min(len(history) + 1, window or len(history) + 1)
+    shifted = torch.cat([history[len(history) + 1 - slots :], predicted.to(history.dtype)[None]])
+    unseen = (predicted.reshape(len(predicted), -1)[:, 0] == EMPTY).nonzero()[:, 0]
+    for age in range(1, slots + 1):
+        shifted[-age, unseen] = history[-age, unseen] if age <= len(history) else EMPTY
+    return shifted
 
 
 def history_uncertainty(history: Tensor, num_classes: int, labels: Tensor | None = None) -> Tensor:

@@ -46,9 +46,9 @@ def uncertainty_probabilities(uncertainty: Tensor, pressure: float) -> Tensor:
     return weights.div_(weights.sum())
 
 
-def sabi_probabilities(uncertainty: Tensor, classes: Tensor, pressure: float, prior_share: float) -> Tensor:
-    """Blend ``(1 - G) P_SAB + G P_imb`` (eq. 13), where G is ``prior_share``."""
-    return uncertainty_probabilities(uncertainty, pressure).lerp_(class_prior_probabilities(classes), prior_share)
+def sabi_probabilities(uncertainty: Tensor, prior: Tensor, pressure: float, prior_share: float) -> Tensor:
+    """Blend ``(1 - G) P_SAB + G P_imb`` (eq. 13), where P_imb is ``prior`` and G is ``prior_share``."""
+    return uncertainty_probabilities(uncertainty, pressure).lerp_(prior, prior_share)
 
 
 def confidence_spread(variance: Tensor, draws: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class Inspection:
     def __init__(
         self, trainer: Trainer, loader: PlannedLoader, plan: SamplingPlan, logits: str | LogitsExtractor | None
     ) -> None:
-        self.adapter = ModelAdapter()
+        self.adapter = ModelAdapter(multi_label=plan.available.are_sets)
         self.failure: Exception | None = None
         self._trainer, self._module = trainer, trainer.lightning_module
         self._loader, self._targets, self._logits = loader, plan.available, logits
@@ -76,11 +76,12 @@ class Inspection:
         if self._targets.are_tags:
             adapter.batch_field = ("labels",)
             return
-        adapter.batch_field = find_label_field(batch := self._load(self._first), self._targets.labels[self._first])
+        batch = self._load(self._first)
+        adapter.batch_field = find_label_field(batch, self._targets.select(self._first).as_served)
         size = len(self._first if adapter.batch_field is None else field_at(batch, adapter.batch_field))
         with traced(self._module) as trace:
             _, given = self._training_step(self._first)
-        found = find_logits(trace, size, int(self._targets.labels.max()) + 1, name)
+        found = self._logits_in(trace, size, self._targets.width, name)
         if given is not None:
             picked = [source.pick(call.output) for source, call in found]
             found = [pair for pair, own in zip(found, picked, strict=True) if _equal(own, given)][:1]
@@ -108,7 +109,10 @@ class Inspection:
         """
         fields = label_candidates(self._loader.dataset, self._targets.rows) if may_relabel else []
         for probe in islice(self._probes(), 1 if at_last_layer and self.adapter.last_layer is not None else None):
-            weights = probe.class_weights(self._targets.labels) if self._targets.labels.unique().numel() > 1 else None
+            if self._targets.are_sets:
+                weights, fields = probe.positive_weights(self._targets), []
+            else:
+                weights = probe.class_weights(self._targets.labels) if len(self._targets.labels.unique()) > 1 else None
             has_rival = len(fields) > 1 and self._has_a_rival(fields)
             if fields and (weights is None or has_rival or (probe.mixes_rows and len(fields) > 1)):
                 relabelled = self._relabel(probe, fields)
@@ -135,7 +139,10 @@ class Inspection:
             return
         elif same := [call for call in calls if call.name == trained.name and trained.pick(call.output) is not None]:
             adapter.evaluation_logits, calls = trained, list(same[-1].backwards())
-        elif len(found := find_logits(trace, None, max(trained.width, 2))) == 1 and found[0][0].width == trained.width:
+        elif (
+            len(found := self._logits_in(trace, None, max(trained.width, 2))) == 1
+            and found[0][0].width == trained.width
+        ):
             adapter.evaluation_logits, calls = found[0][0], list(found[0][1].backwards())
         else:
             return
@@ -144,7 +151,7 @@ class Inspection:
         source = adapter.evaluation_logits
         if source and not adapter.biases and isinstance(last := calls[0].output, Tensor):
             # A module may end in a sigmoid or softmax only when it is evaluated.
-            adapter.evaluation_logits = source._replace(activated=looks_like_probabilities(last))
+            adapter.evaluation_logits = source._replace(activated=looks_like_probabilities(last, adapter.multi_label))
             adapter.find_head(module, logits, layers)
 
     def last_layer_moves_logits(self) -> bool:
@@ -164,6 +171,10 @@ class Inspection:
             return source.pick(outputs[0])
 
         return moves_one_for_one(shifted(None), source.width, shifted)
+
+    def _logits_in(self, trace: Call, size: int | None, width: int, name: str | None = None) -> list[tuple[Any, Call]]:
+        found = find_logits(trace, size, width, name)
+        return [(source._replace(multi_label=self.adapter.multi_label), call) for source, call in found]
 
     def _traced_evaluation(self, batch: Any) -> tuple[Call, Any]:
         module = self._module
@@ -218,7 +229,8 @@ class Inspection:
         columns = {}
         for field in fields:
             with suppress(DataError, LookupError):
-                columns[field] = read_targets(self._loader.dataset, self._targets.rows[examples], field=field).labels
+                if not (own := read_targets(self._loader.dataset, self._targets.rows[examples], field=field)).are_sets:
+                    columns[field] = own.labels
         return columns
 
     def _training_step(self, examples: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -243,7 +255,7 @@ class Inspection:
         module = self._module
         vars(module)["manual_backward"] = stop
         for layer in prior_aware_layers(module):  # these allow for the draws by themselves
-            layer.set_class_counts(torch.ones(self.adapter.width or int(self._targets.labels.max()) + 1))
+            layer.set_class_counts(self._targets.prior_counts(torch.ones(self.adapter.width or self._targets.width), 2))
         seed_globals(0, module.device)
         module.on_train_batch_start(batch, index)
         try:

@@ -85,8 +85,8 @@ def class_counts_of(loaders: Any) -> tuple[Tensor, Tensor] | None:
         return None
     examples = read_targets(loader.dataset, rows)
     weights = sampler.weights if weighted else torch.ones(len(rows), dtype=torch.float64)
-    drawn = torch.bincount(examples.classes, weights * len(rows) / weights.sum(), len(examples.class_counts))
-    return examples.class_counts, drawn
+    drawn = examples.count_classes(weights * len(rows) / weights.sum())
+    return examples.prior_counts(examples.class_counts, len(rows)), examples.prior_counts(drawn, len(rows))
 
 
 class SeededBatches:

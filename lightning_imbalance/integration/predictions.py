@@ -11,6 +11,7 @@ from lightning_imbalance.core.plan import Sharding
 from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.functional.history import EMPTY
+from lightning_imbalance.functional.label_sets import pack_sets
 from lightning_imbalance.functional.ragged import concatenated_ranges, length_mask, starts_of
 
 MISMATCH = (
@@ -25,14 +26,15 @@ class EpochPredictions:
 
     Attributes:
         units: The unit (example or word) of each prediction, in the order drawn.
-        predicted: The label predicted at each, or ``EMPTY``.
-        confidence: The probability of the true label at each, if it is tracked.
+        predicted: The label or the packed set predicted at each, or ``EMPTY``.
+        confidence: The probability of the true label at each, if it is tracked. For a set it is the lowest.
         num_classes: The width of the logits, or 0 before the first batch.
     """
 
     def __init__(self, examples: Targets, order: Tensor, sharding: Sharding, track_confidence: bool) -> None:
         self.units = examples.units_of(order)
-        self.predicted = torch.full((len(self.units),), EMPTY, dtype=torch.int32)
+        dtype = examples.labels.dtype if examples.are_sets else torch.int32
+        self.predicted = torch.full((len(self.units), *examples.labels.shape[1:]), EMPTY, dtype=dtype)
         self.confidence = torch.zeros(len(self.units)) if track_confidence else None
         self.num_classes = 0
         self.examples = examples
@@ -53,8 +55,17 @@ class EpochPredictions:
         confidence = None
         if self.confidence is not None:
             truth = self._planned_labels(index, logits) if labels is None else labels
-            confidence = logits.float().softmax(-1).gather(-1, truth.clamp(min=0)[..., None])[..., 0]
-        self._pending.append((index, logits.argmax(-1), labels, confidence))
+            confidence = (
+                logits.float().where(truth, -logits.float()).amin(1).sigmoid()
+                if self.examples.are_sets
+                else logits.float().softmax(-1).gather(-1, truth.clamp(min=0)[..., None])[..., 0]
+            )
+        if self.examples.are_sets:
+            self._pending.append(
+                (index, pack_sets(logits > 0), None if labels is None else pack_sets(labels), confidence)
+            )
+        else:
+            self._pending.append((index, logits.argmax(-1), labels, confidence))
 
     def gather(self, trainer: Trainer) -> None:
         """Bring in what every rank has noted so far, and check the labels. All ranks must call this together."""
@@ -69,11 +80,16 @@ class EpochPredictions:
         if mismatch:
             raise DataError(MISMATCH)
 
+    @property
+    def seen(self) -> Tensor:
+        """Marks the draws that have a prediction."""
+        return self.predicted.reshape(len(self.units), -1)[:, 0] != EMPTY
+
     def latest(self) -> Tensor:
         """Give each unit's last prediction, or ``EMPTY``."""
-        draws = torch.arange(1, len(self.units) + 1, dtype=torch.int32).mul_(self.predicted != EMPTY)
+        draws = torch.arange(1, len(self.units) + 1, dtype=torch.int32).mul_(self.seen)
         last = torch.zeros(len(self.examples.labels), dtype=torch.int32).scatter_reduce_(0, self.units, draws, "amax")
-        return torch.cat([self.predicted.new_full((1,), EMPTY), self.predicted]).index_select(0, last)
+        return torch.cat([torch.full_like(self.predicted[:1], EMPTY), self.predicted]).index_select(0, last)
 
     def state_dict(self) -> dict[str, Any]:
         """Give what has been gathered."""
@@ -85,7 +101,7 @@ class EpochPredictions:
 
     def _planned_labels(self, index: int, logits: Tensor) -> Tensor:
         expected = self.expected(index)
-        labels = expected.labels
+        labels = expected.as_served
         if expected.lengths is not None:
             words = length_mask(expected.lengths, logits.shape[1])
             labels = torch.zeros_like(words, dtype=torch.long).masked_scatter(words, labels)
@@ -105,9 +121,9 @@ class EpochPredictions:
             slots = concatenated_ranges(starts_of(lengths)[slots], lengths[slots])
 
         def on_host(batches: tuple[Tensor, ...]) -> Tensor:
-            return torch.cat(batches if batches[0].ndim == 1 else [batch.flatten() for batch in batches]).cpu()[real]
+            return torch.cat([batch.flatten() for batch in batches] if self.examples.are_tags else batches).cpu()[real]
 
-        self.predicted.index_copy_(0, slots, on_host(predicted).int())
+        self.predicted.index_copy_(0, slots, on_host(predicted).to(self.predicted.dtype))
         if self.confidence is not None:
             self.confidence[slots] = on_host(confidence).nan_to_num()
         expected = self.examples.labels.index_select(0, self.units.index_select(0, slots))
@@ -115,4 +131,5 @@ class EpochPredictions:
 
 
 def _maximum_over_ranks(trainer: Trainer, values: Tensor) -> Tensor:
-    return trainer.strategy.reduce(values.to(trainer.strategy.root_device), reduce_op="max").cpu()
+    wide = torch.promote_types(values.dtype, torch.int32)  # the backends have no int16
+    return trainer.strategy.reduce(values.to(trainer.strategy.root_device, wide), reduce_op="max").to(values)

@@ -39,7 +39,7 @@ class StepRecorder:
         labels = self._labels = self._adapter.labels_in(batch, predictions.examples.are_tags)
         self._hook.outputs = []
         is_due = not (self._is_checked or predictions.examples.are_tags)
-        if is_due and labels is not None and not torch.equal(labels.cpu(), predictions.expected(index).labels):
+        if is_due and labels is not None and not torch.equal(labels.cpu(), predictions.expected(index).as_served):
             raise DataError(MISMATCH)
 
     def after_step(self, batch: Any, outputs: Any, index: int, predictions: EpochPredictions) -> None:
@@ -56,14 +56,15 @@ class StepRecorder:
 
     def _check(self, logits: Tensor | None, predictions: EpochPredictions) -> None:
         examples, self._is_checked = predictions.examples, True
-        num_classes = len(examples.names) if examples.are_tags else int(examples.labels.max()) + 1
+        num_classes = examples.width
         if logits is None:
             raise ConfigurationError(
                 f"Cannot find the logits in training_step: {self._adapter.why_no_logits}. Return them, as "
                 '{"loss": loss, "logits": logits}, or pass `logits=` to the callback with the name of the submodule '
                 "that gives them, or with a function (module, batch, outputs) -> logits."
             )
-        if logits.ndim != 2 + examples.are_tags or logits.shape[-1] < num_classes:
+        fits = logits.shape[-1] == num_classes if examples.are_sets else logits.shape[-1] >= num_classes
+        if logits.ndim != 2 + examples.are_tags or not fits:
             raise ConfigurationError(
                 f"The logits are shaped {tuple(logits.shape)}, but the data has {num_classes} classes. "
                 "They need a row for each example and a column for each class."

@@ -13,7 +13,7 @@ from lightning_imbalance.labelling.items import Item, Task
 SKIP = "(skip)"
 """The label for "I cannot say"."""
 NOTHING = "(nothing)"
-"""The span type for "I have read this, and it has no spans", in a tool that cannot say so itself."""
+"""The answer for "I have read this, and it has no spans" or "no labels", in a tool that cannot say so itself."""
 _VARIABLE = re.compile(r"\$[\w\[\].{}]+")  # what Label Studio takes for a field of the task
 
 
@@ -44,18 +44,37 @@ class Checker:
 
     task: Task
     classes: list[str]
+    multi_label: bool = False
     notes: list[str] = field(default_factory=list)
 
     def label(self, answer: Answer, item: Item) -> Any:
-        """Give a class, a sorted list of spans, or ``SKIP``. Raise :class:`DataError` if there is no one reading."""
+        """Give a class, a sorted list of classes or of spans, or ``SKIP``. Raise :class:`DataError` if there is no one reading."""
         values = answer.value if isinstance(answer.value, list | tuple) else [answer.value]
         if any(isinstance(value, str) and _key(value) == SKIP for value in values):
             return SKIP
         if self.task == "tagging":
             return self._spans(values, item.input, answer.where)
+        if self.multi_label:
+            return self._choices(values, answer.where)
         if len(values) != 1 or not isinstance(values[0], str | int):
             raise DataError(f"{values} is not exactly one class")
         return self._known(str(values[0]), answer.where)
+
+    def _choices(self, values: Any, where: str) -> list[str]:
+        if not all(isinstance(value, str | int) for value in values):
+            raise DataError(f"{values} is not a list of classes")
+        names = list(map(str, values))
+        for separator in ";|,":  # a known name may hold one
+            names = [part for name in names for part in ([name] if self._is_known(name) else name.split(separator))]
+        names = [name.strip() for name in names if name.strip()]
+        if NOTHING in map(_key, names):
+            if len(names) > 1:
+                raise DataError(f"it is marked {NOTHING}, and yet has labels")
+            return []
+        return sorted({self._known(name, where) for name in names})
+
+    def _is_known(self, label: str) -> bool:
+        return _key(label) in map(_key, self.classes)
 
     def _spans(self, values: Any, text: str, where: str) -> Any:
         if not all(_is_span(value) for value in values):

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import ordered_names
 from lightning_imbalance.data.image import ImageDataModule
+from lightning_imbalance.data.label_sets import with_label_sets
 from lightning_imbalance.data.tagging import TaggingDataModule, bio_tags, describe_sentences
 from lightning_imbalance.data.text import TextDataModule, read_texts
 from lightning_imbalance.data.words import WordRule, tagged_words
@@ -30,6 +31,7 @@ class PoolDataModule(SplitDataModule):
         path: The unlabelled items.
         classes: The classes or span types that people may choose from. They may bring in more.
         labels_folder: Holds the ledger, and the files that go to and come from people.
+        multi_label: Let people choose any number of classes for an item. The ledger remembers it.
 
     Attributes:
         has_loop: Whether a loop is keeping training to the rows that have labels.
@@ -44,11 +46,13 @@ class PoolDataModule(SplitDataModule):
         path: str | Path | None = None,
         classes: list[str | int] | None = None,
         labels_folder: str | Path = "labels",
+        multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
         self.hparams["labels_folder"] = self.labels_folder = str(Path(labels_folder).expanduser().absolute())
         self.declared = [str(name) for name in classes or ()]
+        self._asks_for_sets = multi_label
         self.has_loop = self.was_used = False
 
     @cached_property
@@ -59,7 +63,7 @@ class PoolDataModule(SplitDataModule):
         if len({*self.declared, *project.classes()}) < (1 if self.task == "tagging" else 2):
             raise ConfigurationError("List what people may choose from, as in --data.classes [billing,login].")
         with project.ledger.locked():
-            project.declare(self.declared)
+            project.declare(self.declared, self._asks_for_sets)
             for message in take_in_files(project, self.encoding):
                 rank_zero_info(message)
         return project
@@ -67,7 +71,7 @@ class PoolDataModule(SplitDataModule):
     @cached_property
     def given_rows(self) -> pd.DataFrame:
         """The labelled rows of ``val_path`` and ``test_path``."""
-        own = ("classes", "labels_folder", "path", "val_path", "test_path", "remote_files")
+        own = ("classes", "labels_folder", "multi_label", "path", "val_path", "test_path", "remote_files")
         settings = {name: value for name, value in self.hparams.items() if name not in own}
         paths = {split: path for split, path in self.given_paths.items() if path is not None}
         if not paths:
@@ -108,7 +112,12 @@ class PoolDataModule(SplitDataModule):
     @property
     def class_names(self) -> list[str]:
         """The names of the labels, in the order of their ids."""
-        return self.classes
+        return self.as_class_names(self.classes)
+
+    @property
+    @override
+    def multi_label(self) -> bool:
+        return self.project.multi_label
 
     def read_posts(self) -> pd.DataFrame:
         """Read the ``id`` and ``input`` of each row of the pool."""
@@ -116,6 +125,8 @@ class PoolDataModule(SplitDataModule):
 
     def with_labels(self, rows: pd.DataFrame, labels: list[Any]) -> pd.DataFrame:
         """Add the label columns. A row without a label holds a stand-in, which the loop never trains on."""
+        if self.multi_label:
+            return with_label_sets(rows, (label or () for label in labels))
         stand_in = self.classes[0]
         return rows.assign(label=[stand_in if label is None else label for label in labels])
 

@@ -12,20 +12,22 @@ from typing import Any
 
 from lightning_imbalance.data.files import json_records
 from lightning_imbalance.labelling.answers import NOTHING, SKIP, Answer
-from lightning_imbalance.labelling.items import Item, Task
+from lightning_imbalance.labelling.items import Form, Item, Task
 
 ADVICE = (
     f"Import it into doccano, with doccano-labels.json as the labels. Use {SKIP} where you cannot say, and when "
     f"tagging mark any word as {NOTHING} if a sentence has no spans. Unzip the export into answers/."
 )
+SEVERAL = f" Let the project allow several labels, and choose {NOTHING} where none applies."
 KEEPS_ITEMS = True
 _ARCHIVE_NAME = re.compile(r"(?i)[0-9a-f]{8}-?[0-9a-f]{4}|export|doccano|dataset|archive|download|^all\b|^round-\d")
 _TWO_UNITS = re.compile("[\U00010000-\U0010ffff]")
 
 
-def request_files(name: str, items: list[Item], task: Task, classes: list[str]) -> dict[str, bytes]:
+def request_files(name: str, items: list[Item], form: Form) -> dict[str, bytes]:
     """Give the files to label, by name. doccano takes images as files, so each is named by its id."""
-    labels = [{"text": label} for label in [*classes, SKIP, *([NOTHING] if task == "tagging" else [])]]
+    task = form.task
+    labels = [{"text": label} for label in [*form.classes, SKIP, *[NOTHING] * (task == "tagging" or form.multi_label)]]
     files = {"doccano-labels.json": json.dumps(labels, ensure_ascii=False).encode()}
     if task == "image":
         return files | {f"{name}/{item.id}{Path(item.input).suffix}": Path(item.input).read_bytes() for item in items}

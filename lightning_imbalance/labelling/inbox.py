@@ -43,7 +43,8 @@ def take_in_files(project: Project, encoding: str) -> list[str]:
 
 def take_in(project: Project, rows: list[Answer], file: Event | None = None) -> list[str]:
     """Add the valid answers that say something new, and take back those that are gone, in one step."""
-    checker, asked, latest = Checker(project.task, project.classes()), project.asked(), project.latest_answers()
+    checker = Checker(project.task, project.classes(), project.multi_label)
+    asked, latest = project.asked(), project.latest_answers()
     events, problems = [], {}
     for answer in sorted((row for row in rows if row.value is not None), key=lambda answer: answer.at or ""):
         try:
@@ -128,7 +129,7 @@ def _answer_files(folder: Path) -> list[Path]:
 def _read(path: Path, project: Project, encoding: str) -> Iterator[Answer]:
     suffix = path.suffix.lower()
     if suffix == ".json":
-        return label_studio.read_answers(path, "utf-8", project.task)
+        return label_studio.read_answers(path, "utf-8", project.form)
     if suffix == ".jsonl":
         return doccano.read_answers(path, "utf-8")
     if suffix not in (".csv", ".tsv", ".xlsx"):

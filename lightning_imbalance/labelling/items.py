@@ -25,13 +25,22 @@ class Item:
         id: Stays the same when the pool is reordered or extended.
         input: The text, or the image's path.
         origins: Every place where it occurs: the ``post``'s id, and for a sentence its ``start`` and ``end`` there.
-        suggestion: What the model takes the label to be: a class, or a list of ``[start, end, type]``.
+        suggestion: What the model takes the label to be: a class, or a list of them or of ``[start, end, type]``.
     """
 
     id: str
     input: str
     origins: list[dict[str, Any]] = field(default_factory=list)
     suggestion: Any = None
+
+
+@dataclass(frozen=True)
+class Form:
+    """What people are asked: the kind of item, the classes to choose from, and whether they may choose several."""
+
+    task: Task
+    classes: list[str]
+    multi_label: bool = False
 
 
 def items_of(task: Task, posts: Iterable[tuple[str, str]]) -> dict[str, Item]:

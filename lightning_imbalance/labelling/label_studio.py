@@ -15,26 +15,28 @@ from lightning_imbalance.data.image_files import upright_rgb
 from lightning_imbalance.data.tables import cell_text
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.labelling.answers import SKIP, Answer
-from lightning_imbalance.labelling.items import Item, Task
+from lightning_imbalance.labelling.items import Form, Item, Task
 from lightning_imbalance.labelling.ledger import timestamp
 
 ADVICE = "Import it into a Label Studio project set up with label-studio.xml. Put the JSON export into answers/."
+SEVERAL = " Submit an item without a choice where no label applies."
 KEEPS_ITEMS = True
 _LARGEST_SIDE = 768
 
 
-def request_files(name: str, items: list[Item], task: Task, classes: list[str]) -> dict[str, bytes]:
+def request_files(name: str, items: list[Item], form: Form) -> dict[str, bytes]:
     """Give the files to label, by name. Suggestions are predictions, which count only once someone submits them."""
+    task = form.task
     tasks = [
         {"data": {**_shown(item, task), "item_id": item.id}, "predictions": _predictions(item, task)} for item in items
     ]
     return {
-        "label-studio.xml": _config(task, classes),
+        "label-studio.xml": _config(form),
         f"{name}.json": json.dumps(tasks, ensure_ascii=False, indent=1).encode(),
     }
 
 
-def read_answers(path: Path, encoding: str, task: Task) -> Iterator[Answer]:
+def read_answers(path: Path, encoding: str, form: Form) -> Iterator[Answer]:
     """Read every submitted or skipped annotation, and note each task that the export holds."""
     for position, record in json_records(path, encoding):
         number = record.get("id")
@@ -42,12 +44,13 @@ def read_answers(path: Path, encoding: str, task: Task) -> Iterator[Answer]:
         try:
             key, text = str(record["data"].get("item_id")), record["data"].get("text")
             where += "" if text is None else f" ({text[:40]!r})"
-            answers = [_answer(where, key, annotation, task) for annotation in record.get("annotations") or ()]
+            answers = [_answer(where, key, annotation, form.task) for annotation in record.get("annotations") or ()]
             if "annotations" in record:  # a request, as we wrote it, has none
                 answers.append(Answer(where, key, None, None, _time_of(record)))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise DataError(f"{where} is not in Label Studio's JSON format (not JSON-MIN): {error!r}") from None
-        yield from (replace(answer, task=number) for answer in answers if answer.value != [] or task == "tagging")
+        may_be_empty = form.task == "tagging" or form.multi_label
+        yield from (replace(answer, task=number) for answer in answers if answer.value != [] or may_be_empty)
 
 
 def _time_of(record: dict[str, Any]) -> str | None:
@@ -68,14 +71,16 @@ def _answer(where: str, key: str, annotation: dict[str, Any], task: Task) -> Ans
     return Answer(where, key, SKIP if annotation.get("was_cancelled") else value, by, _time_of(annotation))
 
 
-def _config(task: Task, classes: list[str]) -> bytes:
-    view = ElementTree.Element("View")
+def _config(form: Form) -> bytes:
+    view, task = ElementTree.Element("View"), form.task
     shown, control, option = ("Image" if task == "image" else "Text"), "Choices", "Choice"
     if task == "tagging":
         control, option = "Labels", "Label"
     ElementTree.SubElement(view, shown, name="item", value=f"${shown.lower()}")
     options = ElementTree.SubElement(view, control, name="label", toName="item")
-    for name in classes:
+    if form.multi_label:
+        options.set("choice", "multiple")
+    for name in form.classes:
         # In a value, Label Studio reads "$5" as a field of the task. An alias is what it exports, as it stands.
         ElementTree.SubElement(
             options, option, {"value": name.replace("$", "＄"), **({"alias": name} if "$" in name else {})}
@@ -98,7 +103,9 @@ def _predictions(item: Item, task: Task) -> list[dict[str, Any]]:
     if not item.suggestion:
         return []
     kind = "choices"
-    values: list[dict[str, Any]] = [{"choices": [item.suggestion]}]
+    values: list[dict[str, Any]] = [
+        {"choices": [item.suggestion] if isinstance(item.suggestion, str) else item.suggestion}
+    ]
     if task == "tagging":
         kind = "labels"
         values = [{"start": a, "end": b, "text": item.input[a:b], "labels": [label]} for a, b, label in item.suggestion]

@@ -28,7 +28,7 @@ def write_request(project: Project, label_format: LabelFormat) -> str:
     )
     if not items:
         return f"{earlier}Put a new export into answers/, then run the same command again."
-    files = tool.request_files(name := f"round-{number}", items, project.task, project.classes())
+    files = tool.request_files(name := f"round-{number}", items, project.form)
     request = project.folder / next(file for file in files if file.startswith(name)).partition("/")[0]
     once = " If it is in your project already, do not import it again." * (tool.KEEPS_ITEMS and request.exists())
     for file, content in files.items() if project.ledger.writes else ():
@@ -36,7 +36,8 @@ def write_request(project: Project, label_format: LabelFormat) -> str:
             write_whole(project.folder / file, content)
     if project.ledger.writes:
         (project.folder / "answers").mkdir(exist_ok=True)
-    advice = f"{tool.ADVICE}{once} {earlier}Then run the same command again."
+    several = tool.SEVERAL * project.multi_label
+    advice = f"{tool.ADVICE}{several}{once} {earlier}Then run the same command again."
     return f"{len(items):,} item(s) wait for labels in {request}. {advice}"
 
 

@@ -11,7 +11,7 @@ from lightning_imbalance.data.classes import ordered_names
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.labelling.answers import SKIP
 from lightning_imbalance.labelling.doccano import is_unzipped_export
-from lightning_imbalance.labelling.items import Item, Task
+from lightning_imbalance.labelling.items import Form, Item, Task
 from lightning_imbalance.labelling.ledger import Event, Ledger
 
 Status = Literal["labelled", "pending", "skipped", "disputed"]
@@ -34,10 +34,23 @@ class Project:
             raise ConfigurationError(f"{self.folder} holds labels for the task {known!r}, not {task!r}.")
         self.task: Task = known
 
-    def declare(self, classes: list[str]) -> None:
-        """Record the classes that people may choose from."""
+    @property
+    def multi_label(self) -> bool:
+        """Whether people may choose any number of classes for an item."""
+        return any(event.get("multi_label") for event in self.ledger.of_kind("classes"))
+
+    @property
+    def form(self) -> Form:
+        """What people are asked."""
+        return Form(self.task, self.classes(), self.multi_label)
+
+    def declare(self, classes: list[str], multi_label: bool = False) -> None:
+        """Record the classes that people may choose from, and the first time whether they may choose several."""
+        if multi_label and not self.multi_label and (self._declared() or self.task == "tagging"):
+            raise ConfigurationError(f"{self.folder} is not for several classes an item. Choose another labels_folder.")
         if new := [name for name in classes if name not in self._declared()]:
-            self.ledger.add([{"event": "classes", "task": self.task, "names": new}])
+            kind = {"multi_label": True} if multi_label else {}
+            self.ledger.add([{"event": "classes", "task": self.task, "names": new, **kind}])
 
     def classes(self) -> list[str]:
         """List the declared classes, and those that people have brought in and not taken back."""
@@ -125,7 +138,7 @@ class Project:
 
 
 def _names_in(label: Any) -> list[str]:
-    return [label] if isinstance(label, str) else [kind for _, _, kind in label]
+    return [label] if isinstance(label, str) else [own if isinstance(own, str) else own[2] for own in label]
 
 
 def _counting(answers: dict[str, Event]) -> list[Event]:

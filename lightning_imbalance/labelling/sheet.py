@@ -8,18 +8,22 @@ import pandas as pd
 
 from lightning_imbalance.data.tables import read_table
 from lightning_imbalance.errors import DataError
-from lightning_imbalance.labelling.answers import SKIP, Answer
-from lightning_imbalance.labelling.items import Item, Task
+from lightning_imbalance.labelling.answers import NOTHING, SKIP, Answer
+from lightning_imbalance.labelling.items import Form, Item
 from lightning_imbalance.reports.spreadsheet import as_written, write_csv
 
 ADVICE = f"Fill in the column 'label', with {SKIP} where you cannot say, and save the file where it is."
+SEVERAL = f" Put ; between several labels, and write {NOTHING} where none applies."
 KEEPS_ITEMS = False
 
 
-def request_files(name: str, items: list[Item], task: Task, classes: list[str]) -> dict[str, bytes]:
+def request_files(name: str, items: list[Item], form: Form) -> dict[str, bytes]:
     """Give the files to label, by name. The suggestion has its own column, so an untouched row has no label."""
-    rows = [(item.id, item.input, item.suggestion, "", "") for item in items]
-    columns = ["id", "path" if task == "image" else "text", "suggestion", "label", "annotator"]
+    rows = [
+        (item.id, item.input, "; ".join(item.suggestion or ()) if form.multi_label else item.suggestion, "", "")
+        for item in items
+    ]
+    columns = ["id", "path" if form.task == "image" else "text", "suggestion", "label", "annotator"]
     write_csv(pd.DataFrame(rows, columns=columns), text := io.StringIO())
     return {f"{name}.csv": text.getvalue().encode("utf-8-sig")}  # Excel needs the mark to read UTF-8
 

@@ -1,5 +1,6 @@
 """Scores for single-label classification."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,11 +47,12 @@ class ClassificationScores(CountingMetric):
         totals = self.totals()
         support, predicted, hits = totals
         precision, recall, f1 = precision_recall_f1(totals)
-        auroc, average_precision = _ranking_scores(dim_zero_cat(self.probabilities), dim_zero_cat(self.labels))
+        size, members = self._membership()
+        auroc, average_precision = _ranking_scores(dim_zero_cat(self.probabilities), members)
         return {
             "support": support.long(),
             "sensitivity": recall,
-            "specificity": 1 - (predicted - hits) / (support.sum() - support),
+            "specificity": 1 - (predicted - hits) / (size - support),
             "precision": precision,
             "f1": f1,
             "auroc": auroc,
@@ -60,13 +62,7 @@ class ClassificationScores(CountingMetric):
     def scores(self, train_counts: Tensor | None = None) -> Scores:
         """Give all scores. With the training set's class sizes, they include the F1 of head, body and tail."""
         columns = {name: values.reshape(-1) for name, values in self.compute().items()}
-        overall = {
-            "accuracy": (columns["sensitivity"] * columns["support"]).nansum() / columns["support"].sum(),
-            "balanced_accuracy": columns["sensitivity"].nanmean(),
-            "macro_f1": columns["f1"].nanmean(),
-            "macro_auroc": columns["auroc"].nanmean(),
-            "macro_average_precision": columns["average_precision"].nanmean(),
-        }
+        overall = self._overall(columns)
         if train_counts is not None and train_counts.any():
             groups = frequency_groups(train_counts.cpu())
             overall |= {f"{name}_f1": columns["f1"][group].nanmean() for name, group in groups.items() if len(group)}
@@ -75,14 +71,30 @@ class ClassificationScores(CountingMetric):
             {"class": self.class_names, **{name: values.tolist() for name, values in columns.items()}},
         )
 
+    def _membership(self) -> tuple[int, Iterable[np.ndarray]]:
+        """Count the examples, and mark those of each class."""
+        labels = dim_zero_cat(self.labels).cpu().numpy()
+        return len(labels), (labels == label for label in range(len(self.class_names)))
 
-def _ranking_scores(probabilities: Tensor, labels: Tensor) -> Tensor:
+    def _overall(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            "accuracy": (columns["sensitivity"] * columns["support"]).nansum() / columns["support"].sum(),
+            "balanced_accuracy": columns["sensitivity"].nanmean(),
+            "macro_f1": columns["f1"].nanmean(),
+            "macro_auroc": columns["auroc"].nanmean(),
+            "macro_average_precision": columns["average_precision"].nanmean(),
+        }
+
+
+def _ranking_scores(probabilities: Tensor, members: Iterable[np.ndarray]) -> Tensor:
     """Give each class's AUROC and average precision from one sort, by looking up only its own examples in it."""
-    columns, truth = probabilities.cpu().numpy(), labels.cpu().numpy()
+    columns = probabilities.cpu().numpy()
     results = np.full((2, columns.shape[1]), np.nan)
-    for label in np.unique(truth):
+    for label, is_member in enumerate(members):
+        if not is_member.any():
+            continue
         column = np.ascontiguousarray(columns[:, label])
-        everyone, own = np.sort(column), np.sort(column[truth == label])
+        everyone, own = np.sort(column), np.sort(column[is_member])
         below, up_to = everyone.searchsorted(own, "left"), everyone.searchsorted(own, "right")
         if others := len(everyone) - len(own):
             results[0, label] = ((below + up_to).mean() - len(own)) / (2 * others)  # Mann-Whitney, ties count half

@@ -68,6 +68,8 @@ class ImageClassifier(Classifier):
         check_choice("pooling", pooling, ("own", "patches", "both"))
         if attention is not None and self.tuning != "full":
             raise ConfigurationError("Attention needs a feature map, so it cannot join a frozen backbone or adapters.")
+        if attention == "fsa" and self.multi_label:
+            raise ConfigurationError("Frequency-aware attention needs one class for each image. Try `cbam`.")
         pooling = pooling if attention is None else "patches"
         self.encoder = ImageEncoder(backbone, image_size, pretrained, mean, std, pooling, backbone_source)
         self.image_size = self.encoder.image_size

@@ -1,5 +1,6 @@
 """Bootstrap intervals of test scores, which show the test set's own noise. The spread over seeds leaves that out."""
 
+import json
 import warnings
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ import pandas as pd
 import torch
 from scipy.stats import bootstrap
 from sklearn.metrics import average_precision_score
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from lightning_imbalance.metrics.decisions import binary_scores
 from lightning_imbalance.metrics.scores import precision_recall_f1
@@ -20,7 +22,10 @@ RESAMPLES = 1000
 
 def score_intervals(predictions: pd.DataFrame, positive: str | None = None) -> dict[str, list[float]]:
     """Give 95% percentile intervals from a table of test predictions, resampling whole groups where it has them."""
-    scorer = _span_scorer(predictions) if "true_spans" in predictions else _class_scorer(predictions, positive)
+    if "predictions" in predictions:
+        scorer = _set_scorer(predictions)
+    else:
+        scorer = _span_scorer(predictions) if "true_spans" in predictions else _class_scorer(predictions, positive)
     groups = pd.factorize(predictions["group"].replace("", None))[0]
     alone = groups < 0
     groups[alone] = groups.max() + 1 + np.arange(alone.sum())
@@ -61,6 +66,21 @@ def _class_scorer(predictions: pd.DataFrame, positive: str | None) -> Scorer:
             ranked = predictions[f"p({positive})"].fillna(0).to_numpy()
             result["auprc"] = average_precision_score(is_positive.numpy(), ranked, sample_weight=weights)
         return result
+
+    return scores
+
+
+def _set_scorer(predictions: pd.DataFrame) -> Scorer:
+    sets = [predictions[name].map(json.loads) for name in ("label", "predictions")]
+    names = [name[2:-1] for name in predictions.filter(regex=r"^p\(")] or None
+    encoder = MultiLabelBinarizer(classes=names, sparse_output=True).fit(pd.concat(sets))
+    truth, predicted = map(encoder.transform, sets)
+    tables = [table.T for table in (truth, predicted, truth.multiply(predicted))]
+
+    def scores(weights: np.ndarray) -> dict[str, float]:
+        totals = torch.tensor(np.array([table @ weights for table in tables]))
+        macro, micro = (precision_recall_f1(own)[2].nan_to_num().mean() for own in (totals, totals.sum(1)))
+        return {"macro_f1": float(macro), "micro_f1": float(micro)}
 
     return scores
 

@@ -30,7 +30,7 @@ def terminal_summary(results: Results) -> str:
     """Give the main scores and the verdict as plain text."""
     lines = [" ".join(verdict(results)), *cautions(results)]
     if results.finished:
-        scores = (results.monitor, "balanced_accuracy", "macro_f1", "accuracy", "macro_span_f1")
+        scores = (results.monitor, "balanced_accuracy", "macro_f1", "micro_f1", "accuracy", "macro_span_f1")
         table = results.summary([f"val/{results.monitor}", *(f"test/{name}" for name in dict.fromkeys(scores))])
         lines = [table.to_string(index=False), "", *lines]
     return "\n".join(lines)

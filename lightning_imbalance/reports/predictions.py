@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from lightning_imbalance.data.label_sets import sets_of_table, written
 from lightning_imbalance.data.words import spans_of
 
 MOST_PROBABILITIES = 1000
@@ -11,11 +12,12 @@ MOST_PROBABILITIES = 1000
 
 
 def class_table(classes: Tensor, probabilities: Tensor, names: list[str]) -> pd.DataFrame:
-    """Give each example's ``prediction``, its ``confidence``, and ``p(<class>)`` for every class."""
-    confidence = probabilities.gather(1, classes[:, None])[:, 0]
-    table = pd.DataFrame(
-        {"prediction": np.array(names, dtype=object)[classes.numpy()], "confidence": confidence.numpy()}
-    )
+    """Give each example's ``prediction`` and its ``confidence``, or all its ``predictions``; and each ``p(<class>)``."""
+    if classes.ndim == 2:
+        table = pd.DataFrame({"predictions": list(map(written, sets_of_table(classes.numpy(), names)))})
+    else:
+        confidence = probabilities.gather(1, classes[:, None])[:, 0].numpy()
+        table = pd.DataFrame({"prediction": np.array(names, dtype=object)[classes.numpy()], "confidence": confidence})
     if len(names) > MOST_PROBABILITIES:
         return table
     return table.join(pd.DataFrame(probabilities.numpy(), columns=[f"p({name})" for name in names]))
@@ -26,10 +28,8 @@ def evaluated_table(rows: pd.DataFrame, outputs: dict[str, Tensor], names: list[
     rows = rows.iloc[outputs["position"].numpy()].reset_index(drop=True)
     if "tags" not in outputs:
         table = class_table(outputs["classes"], outputs["probabilities"], names)
-        raw = {"raw_confidence": outputs["raw_confidence"], "raw_is_right": outputs["raw_is_right"].long()}
-        return (
-            rows[["id", "group", "label"]].assign(**{name: values.numpy() for name, values in raw.items()}).join(table)
-        )
+        raw = {name: outputs[name].numpy() * 1 for name in ("raw_confidence", "raw_is_right") if name in outputs}
+        return rows[["id", "group", "label"]].assign(**raw).join(table)
     records = []
     for words, tags, found in zip(rows["words"], rows["tags"], outputs["tags"].tolist(), strict=True):
         predicted = [names[tag] for tag in found[: len(words)]]

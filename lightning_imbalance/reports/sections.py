@@ -50,7 +50,8 @@ class Sections:
 
     @cached_property
     def _predictions(self) -> pd.DataFrame:
-        return pd.DataFrame() if self._is_tagging else self._results.stacked("test_predictions")
+        has_one_class = not self._is_tagging and "test/micro_f1" not in self._results.runs
+        return self._results.stacked("test_predictions") if has_one_class else pd.DataFrame()
 
     def _scores(self) -> Iterator[Section]:
         results, main = self._results, f"test/{self._results.monitor}"

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 import lightning_imbalance
 from lightning_imbalance.core.modes import evaluating
 from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.data.label_sets import sets_of_table
 from lightning_imbalance.data.words import spans_in_text
 from lightning_imbalance.errors import ConfigurationError, some_of
 from lightning_imbalance.modules.base import TaskModule, in_input_order
@@ -48,6 +49,7 @@ class Predictor:
 
         Returns:
             For a classifier, each input's ``prediction``, the ``confidence`` in it, and all ``probabilities``.
+            A multi-label one has the list ``predictions`` in place of the first two.
             For a tagger, each ``text`` and its ``spans``, with ``start``, ``end``, ``label`` and ``text``.
         """
         if isinstance(inputs, str | Path):
@@ -62,6 +64,9 @@ class Predictor:
     def records(self, data: SplitDataModule, prior: Mapping[str, float] | None = None) -> list[dict[str, Any]]:
         """Label a DataModule's ``inputs``, giving what :meth:`predict` does."""
         outputs, names = self._run(data, prior), self.model.class_names
+        if getattr(self.model, "multi_label", False):
+            sets = zip(sets_of_table(outputs["classes"].numpy(), names), outputs["probabilities"].tolist(), strict=True)
+            return [{"predictions": own, "probabilities": dict(zip(names, row, strict=True))} for own, row in sets]
         if "tags" not in outputs:
             pairs = zip(outputs["classes"].tolist(), outputs["probabilities"].tolist(), strict=True)
             return [

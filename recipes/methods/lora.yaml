@@ -12,6 +12,7 @@ defaults_for:
       init_args: &lift
         head: cosine
         loss: balanced-softmax
+        tune_thresholds: true
         learning_rate: 1.0e-3
         head_learning_rate: 1.0e-3
         schedule: cosine

@@ -1,4 +1,4 @@
-# Rebalance, our recommendation: a head from class means, tempered sampling and a decision tuned for macro F1.
+# Rebalance: a head from class means, tempered sampling and a decision tuned for macro F1.
 only_for: [TextClassifier, ImageClassifier]
 trainer:
   callbacks+:

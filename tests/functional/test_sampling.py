@@ -45,10 +45,10 @@ def test_distributions(seed):
     classes, values = torch.tensor(labels), torch.rand(len(labels), dtype=torch.float64)
     share = sampling.gini(classes.bincount())
     assert share == pytest.approx(reference.gini(classes.bincount().tolist()))
-    blended = sampling.sabi_probabilities(values, classes, 30.0, share)
+    blended = sampling.sabi_probabilities(values, sampling.class_prior_probabilities(classes), 30.0, share)
     assert blended.tolist() == pytest.approx(reference.sabi(values.tolist(), labels, 30.0))
     assert float(blended.sum()) == pytest.approx(1)
-    without_prior = sampling.sabi_probabilities(values, classes, 30.0, 0.0)
+    without_prior = sampling.sabi_probabilities(values, sampling.class_prior_probabilities(classes), 30.0, 0.0)
     assert without_prior.tolist() == pytest.approx(reference.sab(values.tolist(), 30.0))
     assert sampling.class_prior_probabilities(classes, 0.5).tolist() == pytest.approx(
         reference.class_prior(labels, 0.5)

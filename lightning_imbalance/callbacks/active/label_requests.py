@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from lightning_imbalance.labelling.outbox import FORMATS, LabelFormat, write_req
 from lightning_imbalance.labelling.status import disputes
 
 LabelSource = Callable[[list[Item]], Sequence[Any]]
-"""Gives a label for each item: a class, or a list of ``(start, end, type)``; or ``None`` to skip it."""
+"""Gives a label for each item: a class, or a list of them or of ``(start, end, type)``; or ``None`` to skip it."""
 
 
 class LabelRequests:
@@ -168,6 +169,8 @@ class LabelRequests:
 
     def _spelt(self, item: Item, predicted: Any) -> Any:
         names = self._data.served_class_names
+        if self._project.multi_label:
+            return list(compress(names, predicted))
         if self._project.task != "tagging":
             return names[predicted]
         offsets = word_offsets(item.input, "words")

@@ -1,4 +1,4 @@
-"""Our recommended method for classifiers."""
+"""Our own method for classifiers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -244,7 +244,9 @@ class Rebalance(Part):
         """Runs after every hook that may swap in averaged weights."""
         trainer = self._run.trainer
         if not trainer.sanity_checking and self in trainer.callbacks:  # type: ignore[attr-defined]  # a tuner removes them
-            unchanged = all(torch.equal(*pair) for pair in zip(self._before_validation, self._head_weights(), strict=True))
+            unchanged = all(
+                torch.equal(*pair) for pair in zip(self._before_validation, self._head_weights(), strict=True)
+            )
             self._validates_other_weights = averaging.averaged_module(trainer) is not None or not unchanged
             self._score = self._tune()
             self._fold_into(self._run.module)

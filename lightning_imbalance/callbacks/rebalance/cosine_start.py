@@ -17,7 +17,7 @@ class CosineHeadStart(Part):
     """Points each class's weights in a new :class:`CosineHead` at its mean features, over a sample of each class.
 
     Adapters then need not make up for a random head, as in LIFT (https://arxiv.org/abs/2309.10019). It is for this
-    package's classifiers, and leaves any other kind of head alone.
+    package's classifiers, and leaves a multi-label head, and any other kind, alone.
     """
 
     role = "head"
@@ -34,7 +34,8 @@ class CosineHeadStart(Part):
     @override
     def start(self, run: Run) -> None:
         head = getattr(run.module, "head", None)
-        if isinstance(head, CosineHead) and not (self.has_started or getattr(run.module, "is_adapted", False)):
+        is_new = not (self.has_started or getattr(run.module, "is_adapted", False))
+        if isinstance(head, CosineHead) and is_new and not run.plan.examples.are_sets:
             with trial(run.trainer):
                 sample = sample_table(run, "head")
             features = F.normalize(sample.extra)

@@ -54,6 +54,8 @@ def start_from_class_means(run: Run) -> None:
 
 def class_means(run: Run) -> Head:
     """Give rank 0's head from the class means of a sample, under the prior that training teaches."""
+    if run.plan.examples.are_sets:
+        raise UnusableHeadError("class means need one class for each example")
     layers = [run.module.get_submodule(name) for name in run.adapter.heads]
     if not any(layer.weight.requires_grad for layer in layers) or not run.trainer.enable_validation:  # type: ignore[union-attr]
         untrainable = "it is not a trainable nn.Linear with a bias"

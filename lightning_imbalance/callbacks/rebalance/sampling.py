@@ -7,7 +7,6 @@ from torch import Tensor
 
 from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.callbacks.sampling.weighted_sampling import WeightedSampling
-from lightning_imbalance.functional.sampling import class_prior_probabilities
 
 
 class TemperedSampling(WeightedSampling):
@@ -26,7 +25,7 @@ class TemperedSampling(WeightedSampling):
 
     @override
     def probabilities(self, run: Run) -> Tensor | None:
-        return class_prior_probabilities(run.plan.examples.classes, power) if (power := self._power_left(run)) else None
+        return run.plan.examples.prior_probabilities(power) if (power := self._power_left(run)) else None
 
     def _power_left(self, run: Run) -> float:
         counts, weights = run.plan.examples.class_counts, run.adapter.loss_weights

@@ -13,7 +13,7 @@ from lightning_imbalance.core.decision import DecisionRule
 from lightning_imbalance.core.score_table import ScoreTable
 from lightning_imbalance.core.statistics import padded_counts
 from lightning_imbalance.functional.logits import two_columns
-from lightning_imbalance.functional.offsets import Objective, objective_scores
+from lightning_imbalance.functional.offsets import Objective
 from lightning_imbalance.integration import fit_loop
 from lightning_imbalance.integration.scoring import trial
 
@@ -60,13 +60,15 @@ class Tuner:
         if table is None:
             return None
         if self.teaches and present is not None:
-            score = self._plain_score(table)
+            score = rule.score(rule.plain_decisions(table.logits), table.labels)
             rule.tune(table._replace(logits=table.logits - self.run.adapter.scale * two_columns(present[None])), counts)
             return self._agreed((present.lerp(self._columns(rule.offset), _TEACHING_RATE), None, score))
         options = []
         for blended in (None, means)[: 1 + (means is not None)]:
             own = table if blended is None else table._replace(logits=table.logits + self.blend * table.extra)
-            score = rule.tune(own, counts) if self.objective else self._plain_score(own)
+            score = (
+                rule.tune(own, counts) if self.objective else rule.score(rule.plain_decisions(own.logits), own.labels)
+            )
             options.append((rule.offset.to("cpu", copy=True), blended, score))
         offset, means, score = self._agreed(max(options, key=lambda option: option[2]))  # a tie goes to the first
         rule.offset.copy_(offset)
@@ -106,14 +108,10 @@ class Tuner:
     def _rule(self) -> tuple[DecisionRule, Tensor]:
         run = self.run
         rule = run.adapter.decision_rule(run.module)
-        counts = padded_counts(run.plan.examples.class_counts, len(rule.offset))
+        counts, drawn = (padded_counts(own, len(rule.offset)) for own in run.plan.priors())
         rule.objective = self.objective
-        rule.set_priors(counts, run.adapter.learnt_prior(run.module, run.plan.expected_draws()))
+        rule.set_priors(counts, run.adapter.learnt_prior(run.module, drawn))
         return rule, counts
-
-    def _plain_score(self, table: ScoreTable) -> float:
-        decisions, width = table.logits.argmax(1)[None], table.logits.shape[1]
-        return float(objective_scores(decisions, table.labels, width, self.objective or "macro_f1"))
 
     def _changed(self, target: Tensor | None, offset: Tensor | float, trained: Tensor) -> Tensor:
         return (trained if target is None else trained.lerp(target.to(trained), self.blend)) + offset

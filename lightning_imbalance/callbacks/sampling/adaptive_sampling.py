@@ -45,4 +45,4 @@ class AdaptiveSampling(Sampler):
         examples = run.plan.examples
         share = gini(examples.class_counts) if self.prior_share is None else self.prior_share
         pressure = self._pressure.value(run, run.epochs_done)
-        return sabi_probabilities(self._history.uncertainty(run), examples.classes, pressure, share)
+        return sabi_probabilities(self._history.uncertainty(run), examples.prior_probabilities(), pressure, share)

@@ -13,11 +13,13 @@ from lightning_imbalance.core.logits import LogitsExtractor
 from lightning_imbalance.core.plan import Sharding
 from lightning_imbalance.core.seeding import derive_seed
 from lightning_imbalance.errors import ConfigurationError, check_choice
-from lightning_imbalance.functional.history import EMPTY, history_uncertainty, merge_moments, push_predictions
+from lightning_imbalance.functional.history import history_uncertainty, merge_moments, push_predictions
+from lightning_imbalance.functional.label_sets import set_uncertainty
 from lightning_imbalance.integration.predictions import EpochPredictions
 from lightning_imbalance.integration.scoring import trial
 
 Source = Literal["train", "refresh"]
+_MOST_BYTES_OF_SETS = 1_100_000_000  # eight slots for a million rows by 1,000 labels
 
 
 class PredictionHistory(Part):
@@ -36,7 +38,8 @@ class PredictionHistory(Part):
             gives them after a training step.
 
     Attributes:
-        predictions: Shaped ``(slots, examples)``, newest last, with -1 in an empty slot.
+        predictions: Shaped ``(slots, examples)``, newest last, with -1 in an empty slot. Multi-label ones are packed
+            along a third axis, and keep no more slots than fit in 1.1 GB.
         moments: The count, mean and variance of each example's true-class probability, if a sampler needs them.
     """
 
@@ -79,7 +82,11 @@ class PredictionHistory(Part):
             return torch.zeros(len(examples), dtype=torch.float64)
         if self._cached is None or self._cached[0] is not self.predictions:
             labels = None if self.count_correct else examples.labels
-            per_unit = history_uncertainty(self.predictions, self.num_classes, labels)
+            per_unit = (
+                set_uncertainty(self.predictions, examples.labels, self.count_correct)
+                if examples.are_sets
+                else history_uncertainty(self.predictions, self.num_classes, labels)
+            )
             self._cached = self.predictions, examples.mean_per_example(per_unit)
         return self._cached[1]
 
@@ -100,11 +107,13 @@ class PredictionHistory(Part):
         self.num_classes = recorded.num_classes
         latest = recorded.latest()
         if self.predictions is None:
-            small = self.num_classes <= torch.iinfo(torch.int16).max
-            self.predictions = torch.empty(0, len(latest), dtype=torch.int16 if small else torch.int32)
+            small = recorded.examples.are_sets or self.num_classes <= torch.iinfo(torch.int16).max
+            self.predictions = torch.empty(0, *latest.shape, dtype=torch.int16 if small else torch.int32)
+        if recorded.examples.are_sets:
+            slots = min(slots or len(self.predictions) + 1, max(_MOST_BYTES_OF_SETS // latest.nbytes, 2))
         self.predictions = push_predictions(self.predictions, latest, slots)
         if recorded.confidence is not None:
-            seen = recorded.predicted != EMPTY
+            seen = recorded.seen
             moments = torch.zeros(3, len(latest)) if self.moments is None else self.moments
             self.moments = merge_moments(moments, recorded.units[seen], recorded.confidence[seen])
 

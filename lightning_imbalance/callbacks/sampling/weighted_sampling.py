@@ -9,11 +9,10 @@ from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.callbacks.sampling.sampler import Sampler
 from lightning_imbalance.core.labels import Labels
 from lightning_imbalance.errors import ConfigurationError
-from lightning_imbalance.functional.sampling import class_prior_probabilities
 
 
 class WeightedSampling(Sampler):
-    """Draws each example in proportion to ``n_c ** -power``, where n_c is the size of its class.
+    """Draws each example in proportion to ``n_c ** -power``, where n_c is the size of its class, or of its rarest label.
 
     It needs no warm-up, no validation and no logits.
 
@@ -33,4 +32,4 @@ class WeightedSampling(Sampler):
 
     @override
     def probabilities(self, run: Run) -> Tensor | None:
-        return class_prior_probabilities(run.plan.examples.classes, self.power)
+        return run.plan.examples.prior_probabilities(self.power)
