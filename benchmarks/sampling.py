@@ -50,7 +50,9 @@ class Update:
         uncertainty = self.history.uncertainty(SimpleNamespace(plan=plan))
         plan.draws_per_class(plan.num_batches)
         share = gini(plan.examples.class_counts)
-        plan.begin_epoch(plan.epoch + 1, sabi_probabilities(uncertainty, plan.examples.prior_probabilities(), 30.0, share))
+        plan.begin_epoch(
+            plan.epoch + 1, sabi_probabilities(uncertainty, plan.examples.prior_probabilities(), 30.0, share)
+        )
         return plan.order
 
     def seconds(self):

@@ -52,3 +52,8 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_the_page_on_several_labels():
+    scope = run_blocks("multi-label.md", {})
+    assert scope["decisions"][scope["y"][:, 2] == 1, 2].float().mean() > 0.3

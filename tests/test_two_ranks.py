@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import tiny, two_ranks
-from tests.sampling.resuming import assert_same_ending
+from tests.sampling.resuming import assert_same_ending, plain
 from tests.sampling.toys import METHODS, assert_followed
 
 
@@ -33,6 +33,10 @@ def test_two_processes(encoder, subtests):
         for results in ranks:
             for key in ((method, name) for method in METHODS for name in two_ranks.RESUMED):
                 assert_same_ending(*results[key])
+    with subtests.test("multi-label ranks agree, and resume exactly"):
+        for key in (("sets", "sabi"), ("sets", "rebalance")):
+            assert_same_ending(*ranks[0][key])
+            assert plain(ranks[0][key][1][1]) == plain(ranks[1][key][1][1])
     with subtests.test("scores equal one device's"):
         assert all(data.rows["split"].eq("test").sum() % 2 for _, data in two_ranks.tasks(encoder))
         assert ranks[0]["evaluated"] == [pytest.approx(scores, abs=1e-5) for scores in two_ranks.evaluate(encoder)]

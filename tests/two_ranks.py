@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 import lightning_imbalance as li
 from tests import tiny
+from tests.label_sets import toys as multi_label
 from tests.sampling import resuming
 from tests.sampling.toys import METHODS, Toy, X, Y, fit, loader
 
@@ -91,6 +92,12 @@ def everything(encoder, ddp):
         sabi = li.SABI(warmup_epochs=1, source="refresh" if index == 2 else "train")
         tiny.trainer(sabi, max_epochs=2, limit_val_batches=1, **ddp).fit(model, data)
         results["trained", index] = resuming.plain({"history": sabi.state_dict(), "head": model.head.weight})
+    for method in ("sabi", "rebalance"):
+        unbroken = multi_label.run(method, *resuming.savers(f"sets-{method}"), **ddp)
+        results["sets", method] = (
+            multi_label.run(method, seed=9, ckpt_path=f"sets-{method}/step-2-1.ckpt", **ddp),
+            unbroken,
+        )
     results["adapted"] = adapted(encoder, **ddp)
     results["rebalanced"] = rebalanced_with_fixed_weights(encoder, **ddp)
     try:

@@ -1,7 +1,5 @@
 """The LightningCLI that all subcommands build on."""
 
-from lightning_imbalance.modules.classifier import Classifier
-from lightning_imbalance.data.label_sets import LabelNames
 import logging
 import warnings
 from typing import Any, override
@@ -10,7 +8,9 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning_utilities.core import rank_zero
 
 from lightning_imbalance.cli.hardware import has_native_bfloat16
+from lightning_imbalance.data.label_sets import LabelNames
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError
+from lightning_imbalance.modules.classifier import Classifier
 
 
 class RecipeCLI(LightningCLI):

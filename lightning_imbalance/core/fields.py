@@ -45,7 +45,7 @@ def is_named_label(path: Path) -> bool:
 
 
 def as_labels(values: Any, rows: Tensor | None = None) -> tuple[Tensor, int]:
-    """Read a class id for each of ``rows``, and 0; or from rows of zeros and ones their packed sets, and their width."""
+    """Read a class id for each of ``rows``, and 0; or from rows of zeros and ones, packed sets and their width."""
     if not isinstance(values, Tensor):
         values = np.asarray(values)
         if values.dtype.kind not in "biuf":

@@ -101,8 +101,8 @@ class Columns:
         if found is None or label is None or found == label:
             raise DataError(
                 f"Cannot tell which columns of {table.source} hold the {self.kind} and the label. Its columns are "
-                f"{some_of(table.cells.columns, 20)}: name them with --data.{self.kind}_column and --data.label_column, "
-                "or --data.label_columns if each label has a column."
+                f"{some_of(table.cells.columns, 20)}: name them with --data.{self.kind}_column and "
+                "--data.label_column, or --data.label_columns if each label has a column."
             )
         return found, label
 

@@ -52,7 +52,7 @@ def _keys(split: str) -> tuple[str, str]:
 
 
 def checked(images: np.ndarray, labels: np.ndarray, where: str) -> tuple[np.ndarray, np.ndarray]:
-    """Bring images to ``(images, height, width, channels)`` and labels to one column or a 0/1 table, or say what is wrong."""
+    """Bring images to ``(images, height, width, channels)`` and labels to a column or 0/1 table, or refuse them."""
     shape = images.shape
     if images.ndim == 3:
         images = images[..., None]

@@ -91,7 +91,7 @@ def read_marks(table: Table, columns: Sequence[str]) -> list[list[str]]:
     marks = []
     for column in columns:
         cells = table.text(column).str.strip().str.casefold()
-        values = cells.map(_MARKS)
+        values = cells.astype(object).map(_MARKS)
         if (odd := values.isna() & ((cells != "") | values.eq(False).any())).any():
             raise DataError(
                 f"{table.source}, line {odd.idxmax()}: column {column!r} must say 0 or 1, but has "

@@ -14,6 +14,7 @@ def stratify(counts: csr_array, shares: np.ndarray, rng: np.random.Generator) ->
     """
     left, by_label = counts.sum(0).astype(float), counts.tocsc()
     wanted = np.maximum(np.outer(shares, left), left >= len(shares))
+    wanted[shares.argmax()] -= wanted.sum(0) - left
     parts = np.full(counts.shape[0], -1)
     while left.any():
         label = int(np.where(left > 0, left, np.inf).argmin())

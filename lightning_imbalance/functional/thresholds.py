@@ -19,7 +19,7 @@ def tune_thresholds(
 ) -> tuple[Tensor, Tensor]:
     """Tune an offset for each label, so that ``logits + offset > 0`` serves the objective.
 
-    All labels share a threshold ``shift + tau * log_odds`` on the corrected logits. Each label's own is then the mean of
+    All labels share a threshold ``shift + tau * log_odds`` on the corrected logits. Each label's own is the mean of
     a grid, weighted by ``exp(positives * score / 2)`` and by a Gaussian around the shared one. So a label with few
     positives stays near that.
 

@@ -48,7 +48,7 @@ class Checker:
     notes: list[str] = field(default_factory=list)
 
     def label(self, answer: Answer, item: Item) -> Any:
-        """Give a class, a sorted list of classes or of spans, or ``SKIP``. Raise :class:`DataError` if there is no one reading."""
+        """Give a class, a sorted list of classes or spans, or ``SKIP``. Refuse what has no one reading."""
         values = answer.value if isinstance(answer.value, list | tuple) else [answer.value]
         if any(isinstance(value, str) and _key(value) == SKIP for value in values):
             return SKIP

@@ -1,6 +1,8 @@
 """One optimiser set-up and one metrics path, for all tasks."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, Self, override
 
@@ -15,6 +17,7 @@ from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.integration.averaging import save_averaged_weights
 from lightning_imbalance.integration.fit_loop import example_positions, gather_objects
 from lightning_imbalance.metrics import Scores
+from lightning_imbalance.nn.quick_linear import LinearAsConvolution
 
 CHECKPOINT_KEY = "lightning_imbalance"
 CHECKPOINT_FORMAT = 2
@@ -154,9 +157,12 @@ class TaskModule(LightningModule, HoldsStatistics):
         """Whether the evaluation under way is a fit's validation, the only one that may set a decision."""
         return self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
 
-    def full_precision(self) -> torch.autocast:
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
         """Switch mixed precision off. Scores and thresholds then hold wherever the model is served."""
-        return torch.autocast(self.device.type, enabled=False)
+        quick = LinearAsConvolution() if self.device.type == "cpu" else nullcontext()
+        with torch.autocast(self.device.type, enabled=False), quick:
+            yield
 
     def _evaluate(self, batch: Any, batch_idx: int, loaders: Any) -> None:
         if batch_idx == 0:

@@ -12,7 +12,7 @@ MOST_PROBABILITIES = 1000
 
 
 def class_table(classes: Tensor, probabilities: Tensor, names: list[str]) -> pd.DataFrame:
-    """Give each example's ``prediction`` and its ``confidence``, or all its ``predictions``; and each ``p(<class>)``."""
+    """Give each example's ``prediction`` and its ``confidence``, or its ``predictions``; and each ``p(<class>)``."""
     if classes.ndim == 2:
         table = pd.DataFrame({"predictions": list(map(written, sets_of_table(classes.numpy(), names)))})
     else:

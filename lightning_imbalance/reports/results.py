@@ -8,9 +8,9 @@ import pandas as pd
 
 from lightning_imbalance.reports.saved_run import SavedRun
 
-SHOWN = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "macro_auroc", "macro_average_precision", "span_precision",
-         "span_recall", "span_f1", "macro_span_f1", "sensitivity", "specificity", "ppv", "npv", "auprc", "log_loss",
-         "calibration_error")  # fmt: skip
+SHOWN = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "macro_auroc", "macro_average_precision",
+         "span_precision", "span_recall", "span_f1", "macro_span_f1", "sensitivity", "specificity", "ppv", "npv",
+         "auprc", "log_loss", "calibration_error")  # fmt: skip
 
 
 @dataclass

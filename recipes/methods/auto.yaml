@@ -4,7 +4,6 @@ only_for: [TextClassifier, ImageClassifier]
 model:
   init_args:
     tuning: lora
-    frozen_share: 0.667
 trainer:
   callbacks+:
     - class_path: lightning_imbalance.AutoTuning
@@ -14,10 +13,19 @@ trainer:
         power: 0.5
         blend: 0.0
 defaults_for:
-  text: &tuned
+  text:
     model:
       init_args:
         learning_rate: 1.0e-3
+        head_learning_rate: 1.0e-3
+        frozen_share: 0.5
     trainer:
       max_epochs: 12
-  image: *tuned
+  image:
+    model:
+      init_args:
+        learning_rate: 1.0e-3
+        head_learning_rate: 1.0e-3
+        frozen_share: 0.667
+    trainer:
+      max_epochs: 12

@@ -10,6 +10,7 @@ from lightning_imbalance.cli.run_folder import RunFolder
 NAMES = {kind: [name for name, path in recipes.bundled().items() if path.parent.name == kind] for kind in recipes.KINDS}
 IMAGES_ONLY = {"cbam", "fsa", "wsfsa", "wsfsa-bias"}
 CLASSIFIERS_ONLY = {
+    *(MULTI_LABEL_ONLY := {"asymmetric", "distribution-balanced"}),
     "focal",
     "frozen",
     "lora",
@@ -40,6 +41,9 @@ def test_every_task_and_method_trains_or_is_refused_clearly(command, tasks, task
     line = f"fit --config {task} --config {method} {tasks[task]} --trainer.fast_dev_run true"
     if method in REFUSED[task]:
         with pytest.raises(SystemExit, match=f"The recipe '{method}' is for .*the task '{task}'"):
+            command(line)
+    elif method in MULTI_LABEL_ONLY:
+        with pytest.raises(SystemExit, match="is for multi-label data"):
             command(line)
     else:
         (cli := prepared(line.removeprefix("fit"))).train()

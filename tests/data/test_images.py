@@ -34,7 +34,7 @@ def test_npz(channels):
     [
         ({"train_images": np.zeros((4, 28, 28, 28), np.uint8)}, "3D volumes"),
         ({"train_images": np.zeros((4, 8, 8))}, "float64.*uint8"),
-        ({"train_labels": np.eye(4)}, "multi-label"),
+        ({"train_labels": np.eye(4) / 2}, "zeros and ones"),
         ({"train_labels": np.array([0, 1, 0, {}], dtype=object)}, "need pickle"),
         ({"train_labels": np.arange(3)}, "3 rows for 4 images"),
         ({"val_images": np.zeros((4, 8, 8), np.uint8)}, "lacks the array.*val_labels"),
@@ -160,9 +160,7 @@ def test_a_failed_medmnist_download_is_not_kept(monkeypatch, tmp_path):
     assert not list(Path("cache").rglob("*.npz"))
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("chestmnist", "multi-label"), ("organmnist3d", "3D"), ("mnist", "no set")]
-)
+@pytest.mark.parametrize(("name", "message"), [("organmnist3d", "3D"), ("mnist", "no set")])
 def test_medmnist_sets_that_do_not_fit(name, message):
     with pytest.raises(ImbalanceError, match=message):
         ImageDataModule(dataset=name).read_rows()

@@ -143,7 +143,7 @@ def test_ratings_become_two_classes():
         ("a.csv", "text,ticket\n" + "".join(f"t{i},{i}\n" for i in range(30)), "looks like ids"),
         ("a.csv", "text,label,split\na,x,train\nb,y,later\n", "must say train, val or test"),
         ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": \n', "line 2: invalid JSON"),
-        ("a.jsonl", '{"text": "a", "label": ["x", "y"]}\n', "multi-label"),
+        ("a.jsonl", '{"text": "a", "label": [["x"], "y"]}\n', "list of names"),
         ("a.parquet", "not parquet", "not a readable parquet"),
         ("a.xlsx", "not a workbook", "not a readable xlsx"),
     ],

@@ -12,7 +12,7 @@ from lightning_imbalance.errors import ConfigurationError
 
 
 class WeightedSampling(Sampler):
-    """Draws each example in proportion to ``n_c ** -power``, where n_c is the size of its class, or of its rarest label.
+    """Draws each example in proportion to ``n_c ** -power``, where n_c is the size of its class or rarest label.
 
     It needs no warm-up, no validation and no logits.
 
