@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_imbalance.active.on_features import RareBorders
 from lightning_imbalance.active.strategy import Strategy, word_probabilities
 from lightning_imbalance.core.protocols import UNLABELLED, BatchScores
 from lightning_imbalance.core.targets import Targets
@@ -12,12 +13,14 @@ from lightning_imbalance.functional.tags import type_ids
 
 _LONGEST_SPAN = 48
 _PSEUDO_COUNT = 5
+_PAID_FOR = -1000.0  # the doubt of a labelled word, which keeps every span clear of it
 
 
 class Frugal(Strategy):
     """Asks for the span of each sentence whose words have the highest ``sum(doubt) / (words + overhead)``.
 
-    A word's doubt is the entropy of its CRF marginals, raised where the word may be of a type with few labels.
+    A word's doubt is the entropy of its CRF marginals, raised where the word may be of a type with few labels. A later
+    round may ask for another span of the same sentence. For a classifier, :class:`RareBorders` takes its place.
 
     Args:
         overhead: What a question costs beyond its words, in words. More gives fewer and longer spans.
@@ -25,17 +28,23 @@ class Frugal(Strategy):
         spans: ``False`` asks for whole sentences, which is what happens when people label a pool.
     """
 
+    seed_share = 0.025
+
     def __init__(self, overhead: float = 8.0, rarity: float = 0.3, spans: bool = True) -> None:
         if overhead < 0 or rarity < 0:
             raise ConfigurationError("`overhead` and `rarity` must be 0 or more.")
         self.overhead = overhead
         self.rarity = rarity
-        self.asks_for_spans = spans
+        self.asks_for_spans = self.asks_again = spans
         self._tag_weights = torch.ones(1)
 
     def for_whole_items(self) -> "Frugal":
         """Give the same strategy without span queries."""
         return Frugal(self.overhead, self.rarity, spans=False)
+
+    def for_classifier(self) -> RareBorders:
+        """Give the strategy that runs on features."""
+        return RareBorders()
 
     def begin_query(self, labelled: Targets) -> None:
         """Weight each tag by the rarity of its type."""
@@ -59,4 +68,5 @@ class Frugal(Strategy):
     def _doubt(self, scores: BatchScores) -> tuple[Tensor, Tensor]:
         probabilities, mask = word_probabilities(scores, marginals=True)
         weights = (probabilities * self._tag_weights.to(probabilities.device)).sum(2)
-        return (entropy(probabilities) * weights).where(mask, 0).nan_to_num(), mask.sum(1)
+        doubt = (entropy(probabilities) * weights).where(mask, 0).nan_to_num()
+        return doubt if scores.labelled is None else doubt.masked_fill(scores.labelled, _PAID_FOR), mask.sum(1)

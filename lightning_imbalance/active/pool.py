@@ -73,15 +73,18 @@ class Pool:
         self.tokens = available.sizes
         self._size = int(self._cost(self.tokens).sum())
 
-    def unlabelled(self) -> Tensor:
-        """List the examples that have not been picked."""
+    def unlabelled(self, or_in_part: bool = False) -> Tensor:
+        """List the examples that have not been picked, and with ``or_in_part`` those that have words left."""
+        if or_in_part:
+            left = self.tokens.index_add(0, self.picks[:, EXAMPLE], self.picks[:, START] - self.picks[:, END])
+            return left.nonzero()[:, 0]
         free = torch.ones(len(self.tokens), dtype=torch.bool)
         return free.index_fill_(0, self.picks[:, EXAMPLE], False).nonzero()[:, 0]
 
     def labelled(self) -> Targets:
         """Give what training may use, in the order of the data set."""
         known = self.revealed() if self._available.are_tags else self._available
-        return known.select(self.answered[:, EXAMPLE].sort().values)
+        return known.select(self.answered[:, EXAMPLE].unique())
 
     def revealed(self) -> Targets:
         """Give all examples, with :data:`UNLABELLED` in place of every label that has not been given."""
@@ -95,23 +98,32 @@ class Pool:
         """Count the tokens that have been asked about."""
         return int((self.picks[:, END] - self.picks[:, START]).sum())
 
-    def is_spent(self, after_round: int) -> bool:
+    def is_spent(self, after_round: int, asks_again: bool = False) -> bool:
         """Tell whether the pool or the budget leaves nothing for another round."""
         limit, costs = self._budget.limit(self._size), self._cost(self.tokens[self.unlabelled()])
+        if asks_again:  # a single word will do
+            costs = torch.ones_like(self.unlabelled(or_in_part=True))
         if not len(costs) or int(costs.min()) > limit - self._spent():
             return True
         return self._budget.by_round(after_round, self._size) >= limit and limit < self._size
+
+    def allowance(self, number: int) -> int:
+        """Give what this round may spend: 1 at the least."""
+        return max(self._budget.by_round(number, self._size) - self._spent(), 1)
 
     def take(self, number: int, candidates: Tensor, spans: Tensor | None = None) -> None:
         """Pick from ``candidates``, best first, until this round's share is spent: one at the least."""
         if spans is None:
             spans = torch.stack([torch.zeros_like(candidates), self.tokens[candidates]], dim=1)
+        elif self._budget.unit == "tokens":  # the end of the budget may pay for only part of a span
+            left = self._budget.limit(self._size) - self._spent()
+            spans = torch.stack([spans[:, 0], spans[:, 1].minimum(spans[:, 0] + left)], dim=1)
         picks = torch.column_stack([torch.full_like(candidates, number), candidates, spans])
         costs = self._cost(picks[:, END] - picks[:, START])
         affordable = costs <= self._budget.limit(self._size) - self._spent()
         if not affordable.any():
             raise ConfigurationError(f"The budget of {self._budget.total} does not pay for a single example.")
-        allowance = self._budget.by_round(number, self._size) - self._spent()
+        allowance = self.allowance(number)
         count = max(int((costs[affordable].cumsum(0) <= allowance).sum()), 1)
         self.picks = torch.cat([self.picks, picks[affordable][:count]])
 

@@ -1,7 +1,7 @@
 """Ranks the pool with the current model."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lightning_imbalance.active.pool import EXAMPLE, Pool
-from lightning_imbalance.active.strategy import Strategy
+from lightning_imbalance.active.strategy import Strategy, word_probabilities
 from lightning_imbalance.core.plan import SamplingPlan
-from lightning_imbalance.core.protocols import BatchScores
+from lightning_imbalance.core.protocols import UNLABELLED, BatchScores
 from lightning_imbalance.core.seeding import derive_seed, seeded_generator
 from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import ConfigurationError
@@ -21,9 +21,9 @@ from lightning_imbalance.integration.fit_loop import gather_objects
 from lightning_imbalance.integration.scoring import trial
 
 
-def shuffled_pool(pool: Pool, seed: int, number: int) -> Tensor:
+def shuffled_pool(pool: Pool, seed: int, number: int, or_in_part: bool = False) -> Tensor:
     """Give the unlabelled examples in this round's random order, which also breaks ties."""
-    candidates = pool.unlabelled()
+    candidates = pool.unlabelled(or_in_part)
     return candidates[torch.randperm(len(candidates), generator=seeded_generator(seed, "query", number))]
 
 
@@ -41,23 +41,36 @@ class Query:
 
     def rank(self, pool: Pool, strategy: Strategy) -> tuple[Tensor, Tensor | None]:
         """Give the unlabelled examples, best first, and their spans if the strategy asks for spans."""
-        candidates = shuffled_pool(pool, self.plan.seed, self.number)
+        candidates = shuffled_pool(pool, self.plan.seed, self.number, strategy.asks_again)
         if not strategy.uses_model:
             return candidates, None
         strategy.begin_query(pool.labelled())
         beta = strategy.diversity_weight(self.number - 1)
         by_length = pool.tokens[candidates].argsort(descending=True, stable=True)
         labelled_mean = self._labelled_mean(pool) if beta else None
-        described = self.each_batch(candidates[by_length], lambda _, scores: _describe(scores, strategy, labelled_mean))
+        revealed = pool.revealed() if strategy.asks_again else None
+
+        def describe(batch: Tensor, scores: BatchScores) -> Tensor:
+            if revealed is not None and scores.mask is not None:
+                known = (revealed.select(batch).labels != UNLABELLED).to(scores.mask.device)
+                scores = replace(scores, labelled=torch.zeros_like(scores.mask).masked_scatter(scores.mask, known))
+            return _describe(scores, strategy, labelled_mean)
+
+        described = self.each_batch(candidates[by_length], describe)
         uncertainty, diversities, *bounds = torch.cat(described)[by_length.argsort()].unbind(1)
         priority = blend(uncertainty, diversities, beta) if beta else uncertainty
         best = priority.argsort(descending=True, stable=True)
         return candidates[best], torch.stack(bounds, dim=1).long()[best] if bounds else None
 
-    def predictions(self, examples: Tensor) -> list[Any]:
-        """Give each example's predicted class, or its words' tags."""
-        batches = self.each_batch(examples, lambda _, scores: scores.decisions().tolist())
-        return [row for batch in batches for row in batch]
+    def suggestions(self, examples: Tensor) -> list[tuple[Any, float]]:
+        """Give each example's predicted class or tags, and the confidence at its least certain word."""
+
+        def suggest(_: Tensor, scores: BatchScores) -> list[tuple[Any, float]]:
+            probabilities, mask = word_probabilities(scores, marginals=True)
+            confidence = probabilities.amax(2).where(mask, 1).amin(1)
+            return list(zip(scores.decisions().tolist(), confidence.tolist(), strict=True))
+
+        return [row for batch in self.each_batch(examples, suggest) for row in batch]
 
     def each_batch[T](self, examples: Tensor, summarise: Callable[[Tensor, BatchScores], T]) -> list[T]:
         """Score ``examples``, and give every rank what ``summarise`` makes of each batch of them, in order."""

@@ -74,6 +74,6 @@ def announce(report: dict[str, float]) -> None:
         f", {name} {value:.4f}" for name, value in report.items() if name.endswith(("/span_f1", "/macro_f1"))
     )
     missing = [name.partition("/")[2] for name, count in report.items() if name.startswith("labelled/") and not count]
-    lacking = f" Nothing is labelled yet for {some_of(missing)}." if missing else ""
+    lacking = f" Nothing is labelled yet for {some_of(missing, 4)}." if missing else ""
     guessed = f" and {words:,} words model-labelled" if (words := report.get("model_labelled_tokens")) else ""
     rank_zero_info(f"Round {report['round']}: {report['labelled_examples']:,} labelled{guessed}{scores}.{lacking}")

@@ -17,7 +17,7 @@ _SENTENCES_PER_LABELLED = 8  # bounds the cost, however large the pool
 
 def model_labels(query: Query, pool: Pool) -> dict[str, Tensor]:
     """Give ``examples``, the labelled sentences and a sample of the others, and the ``tags`` of all their words."""
-    labelled = pool.answered[:, EXAMPLE]
+    labelled = pool.answered[:, EXAMPLE].unique()
     others = shuffled_pool(pool, query.plan.seed, query.number)[: _SENTENCES_PER_LABELLED * len(labelled)]
     examples = torch.cat([labelled, others]).sort().values
     examples = examples[pool.tokens[examples].argsort(descending=True, stable=True)]

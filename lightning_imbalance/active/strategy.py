@@ -13,13 +13,21 @@ class Strategy:
     Attributes:
         uses_model: Whether the pool has to be scored at all.
         asks_for_spans: Whether only :meth:`spans` of each sentence are labelled.
+        asks_again: Whether it may ask for a further span of a sentence.
+        seed_share: The share of the pool that the seed set has by default.
     """
 
+    seed_share = 0.05
+    asks_again = False
     uses_model = True
     asks_for_spans = False
 
     def for_whole_items(self) -> "Strategy":
         """Give the strategy to use where people label, who are asked about whole items."""
+        return self
+
+    def for_classifier(self) -> "Strategy":
+        """Give the strategy to use with this package's text and image classifiers."""
         return self
 
     def begin_query(self, labelled: Targets) -> None:

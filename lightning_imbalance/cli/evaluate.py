@@ -164,6 +164,7 @@ class CheckpointCLI(RecipeCLI):
             saved = {name: saved[name] for name in _KEPT_FOR_PREDICT if name in saved}
             saved = {name: value for name, value in saved.items() if not (isinstance(value, str) and value.isdigit())}
         kind = storage.DATA_CLASSES[str(self._task)].replace("Data", "PoolData" if "labels_folder" in saved else "Data")
+        saved = {name: value for name, value in saved.items() if value is not None or "fraction" not in name}
         return {"class_path": f"lightning_imbalance.{kind}", "init_args": saved}
 
 

@@ -30,6 +30,7 @@ from lightning_imbalance.cli.run_split import use_split_of
 from lightning_imbalance.cli.wandb_setup import prepare_wandb
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.errors import ConfigurationError
+from lightning_imbalance.labelling.datamodules import PoolDataModule
 from lightning_imbalance.metrics.scores import lower_is_better
 from lightning_imbalance.serving.storage import read_checkpoint
 
@@ -88,6 +89,7 @@ class FitCLI(RecipeCLI):
             if path := self._best.best_model_path or self._last.best_model_path:
                 self.folder.write_hard_examples(run_of(self.trainer), self.datamodule)
                 self._report(path, cost, verbose)
+                self._drop_earlier_checkpoints(Path(path))
                 self._repeat_next_step()
             elif self.trainer.global_step and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
                 rank_zero_info("No checkpoint was saved, so there is nothing to test.")
@@ -152,6 +154,13 @@ class FitCLI(RecipeCLI):
                 f"--monitor val/{objective}, or use the recipe {recipe}."
             )
         return notes
+
+    def _drop_earlier_checkpoints(self, path: Path) -> None:
+        """A labelling project goes on from its ledger, so it needs only its newest model."""
+        if isinstance(self.datamodule, PoolDataModule) and self.trainer.is_global_zero:
+            self.datamodule.project.keep_only(path)
+            if path != self._last.path:
+                self._last.path.unlink(missing_ok=True)
 
     def _repeat_next_step(self) -> None:
         """The test's output has pushed what a labelling run said out of sight."""

@@ -92,7 +92,7 @@ class RunFolder(SavedRun):
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
             **facts,
             **{f"val/{name}": value for name, value in validated.items()},
-            "notes": [*getattr(data, "notes", []), *notes],
+            "notes": [*getattr(data, "notes", []), *getattr(data, "caveats", []), *notes],
         }
         if isinstance(model, TaskModule):
             absent = {"val": checkpoint[CHECKPOINT_KEY].get("absent_from_val", [])}

@@ -19,6 +19,7 @@ class BatchScores:
         mask: ``(batch, words)``, true for real words. ``None`` for a classifier.
         decoder: What turns a tagger's logits into paths.
         multi_label: Whether each column is a label of its own. The callbacks set it.
+        labelled: ``(batch, words)``, true for the words that active learning has asked about. The loop sets it.
     """
 
     logits: Tensor
@@ -26,6 +27,7 @@ class BatchScores:
     mask: Tensor | None = None
     decoder: "PathModel | None" = None
     multi_label: bool = False
+    labelled: Tensor | None = None
 
     def decisions(self) -> Tensor:
         """Give each example's class or labels, or each word's tag."""

@@ -164,6 +164,11 @@ class SplitDataModule(LightningDataModule):
         """Whether a row has any number of labels. Asking reads the data."""
         return "labels" in self.rows
 
+    @property
+    def caveats(self) -> list[str]:
+        """What the scores rest on, where that is little."""
+        return []
+
     def as_class_names(self, names: list[str]) -> list[str]:
         """Mark the names if the data is multi-label, for the classifier that is given them."""
         return LabelNames(names) if self.multi_label else names

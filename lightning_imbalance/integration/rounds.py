@@ -32,13 +32,13 @@ def monitored_score(trainer: Trainer) -> tuple[str, float] | None:
     return next(((item.monitor, 1.0 if item.mode == "max" else -1.0) for item in _monitors(trainer)), None)
 
 
-def reset_monitors(trainer: Trainer) -> None:
-    """Make ModelCheckpoint and EarlyStopping forget the scores of earlier rounds."""
+def reset_monitors(trainer: Trainer, checkpoints: bool = True) -> None:
+    """Make EarlyStopping, and ModelCheckpoint too with ``checkpoints``, forget the scores of earlier rounds."""
     for callback in _monitors(trainer):
         worst = torch.tensor(-math.inf if callback.mode == "max" else math.inf)
         if callback in trainer.early_stopping_callbacks:
             callback.wait_count, callback.stopped_epoch, callback.best_score = 0, 0, worst
-        else:
+        elif checkpoints:
             callback.best_k_models, callback.kth_value, callback.best_model_score = {}, worst, None
             callback.kth_best_model_path = callback.best_model_path = ""
 

@@ -19,13 +19,14 @@ from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.labelling.inbox import take_in_files
 from lightning_imbalance.labelling.items import Item, Task, items_of, text_id
 from lightning_imbalance.labelling.project import Project
+from lightning_imbalance.labelling.status import held_out_caveats
 
 
 class PoolDataModule(SplitDataModule):
     """Serves the pool at ``path`` to an :class:`ActiveLearningLoop`, which has its items labelled.
 
     ``val_fraction`` and ``test_fraction`` are shares of the loop's budget, unless ``val_path`` or ``test_path`` gives
-    labelled data for that split.
+    labelled data for that split. If neither is given, they are 5% and 10%.
 
     Args:
         path: The unlabelled items.
@@ -47,8 +48,13 @@ class PoolDataModule(SplitDataModule):
         classes: list[str | int] | None = None,
         labels_folder: str | Path = "labels",
         multi_label: bool = False,
+        val_fraction: float | None = None,
+        test_fraction: float | None = None,
         **kwargs: Any,
     ) -> None:
+        given = {"val_fraction": val_fraction, "test_fraction": test_fraction}
+        fractions = {name: share for name, share in given.items() if share is not None}
+        kwargs |= fractions or {"val_fraction": 0.05, "test_fraction": 0.1}
         super().__init__(path, **kwargs)
         self.hparams["labels_folder"] = self.labels_folder = str(Path(labels_folder).expanduser().absolute())
         self.declared = [str(name) for name in classes or ()]
@@ -72,7 +78,7 @@ class PoolDataModule(SplitDataModule):
     def given_rows(self) -> pd.DataFrame:
         """The labelled rows of ``val_path`` and ``test_path``."""
         own = ("classes", "labels_folder", "multi_label", "path", "val_path", "test_path", "remote_files")
-        settings = {name: value for name, value in self.hparams.items() if name not in own}
+        settings = {name: value for name, value in self.hparams.items() if name not in own and "fraction" not in name}
         paths = {split: path for split, path in self.given_paths.items() if path is not None}
         if not paths:
             return pd.DataFrame(columns=["split", "content", "label", "types"])
@@ -143,6 +149,11 @@ class PoolDataModule(SplitDataModule):
         for dataset in self._datasets.values():
             held = getattr(dataset, "tags" if self.task == "tagging" else "labels")
             held.copy_(self.label_ids(self.rows[self.rows["split"] == "train"]))
+
+    @property
+    @override
+    def caveats(self) -> list[str]:
+        return held_out_caveats(self.project, self.given_rows)
 
     @override
     def state_dict(self) -> dict[str, Any]:

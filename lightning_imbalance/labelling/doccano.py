@@ -51,6 +51,7 @@ def _record(item: Item, task: Task) -> dict[str, Any]:
     record: dict[str, Any] = {"text": item.input, "label": [], "item_id": item.id}
     if task != "tagging":
         return record | {"suggestion": item.suggestion or ""}
+    record |= {"post": item.post} if item.post else {}
     if _TWO_UNITS.search(item.input):
         # With a stand-in for each emoji, offsets are the same whether a browser or Python counts them.
         record |= {"text": _TWO_UNITS.sub("□", item.input), "original": item.input}

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import regex
 
 Task = Literal["text", "image", "tagging"]
+_CONTEXT = 300  # characters on each side
 
 # A sentence ends at a line break, a Chinese full stop, or a Latin one that no abbreviation or small letter belies.
 _BOUNDARY = regex.compile(
@@ -26,12 +27,16 @@ class Item:
         input: The text, or the image's path.
         origins: Every place where it occurs: the ``post``'s id, and for a sentence its ``start`` and ``end`` there.
         suggestion: What the model takes the label to be: a class, or a list of them or of ``[start, end, type]``.
+        confidence: The model's confidence in that.
+        post: For a sentence, the part of its post around it, if there is more.
     """
 
     id: str
     input: str
     origins: list[dict[str, Any]] = field(default_factory=list)
     suggestion: Any = None
+    confidence: float | None = None
+    post: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ def items_of(task: Task, posts: Iterable[tuple[str, str]]) -> dict[str, Item]:
             if text.strip():
                 key = _id_of(Path(text).read_bytes()) if task == "image" else text_id(text)
                 stored = str(Path(text).absolute()) if task == "image" else text
-                items.setdefault(key, Item(key, stored)).origins.append({"post": post, **place})
+                around = content[max(place["start"] - _CONTEXT, 0) : place["end"] + _CONTEXT] if len(parts) > 1 else ""
+                items.setdefault(key, Item(key, stored, post=around)).origins.append({"post": post, **place})
     return items
 
 

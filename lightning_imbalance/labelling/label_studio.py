@@ -26,14 +26,18 @@ _LARGEST_SIDE = 768
 
 def request_files(name: str, items: list[Item], form: Form) -> dict[str, bytes]:
     """Give the files to label, by name. Suggestions are predictions, which count only once someone submits them."""
-    task = form.task
-    tasks = [
-        {"data": {**_shown(item, task), "item_id": item.id}, "predictions": _predictions(item, task)} for item in items
-    ]
     return {
-        "label-studio.xml": _config(form),
-        f"{name}.json": json.dumps(tasks, ensure_ascii=False, indent=1).encode(),
+        "label-studio.xml": config_of(form),
+        f"{name}.json": json.dumps(tasks_of(items, form), ensure_ascii=False, indent=1).encode(),
     }
+
+
+def tasks_of(items: list[Item], form: Form) -> list[dict[str, Any]]:
+    """Give each item as a task to import."""
+    return [
+        {"data": {**_shown(item, form.task), "item_id": item.id}, "predictions": _predictions(item, form.task)}
+        for item in items
+    ]
 
 
 def read_answers(path: Path, encoding: str, form: Form) -> Iterator[Answer]:
@@ -71,7 +75,8 @@ def _answer(where: str, key: str, annotation: dict[str, Any], task: Task) -> Ans
     return Answer(where, key, SKIP if annotation.get("was_cancelled") else value, by, _time_of(annotation))
 
 
-def _config(form: Form) -> bytes:
+def config_of(form: Form) -> bytes:
+    """Give the project's labelling config."""
     view, task = ElementTree.Element("View"), form.task
     shown, control, option = ("Image" if task == "image" else "Text"), "Choices", "Choice"
     if task == "tagging":
@@ -85,13 +90,17 @@ def _config(form: Form) -> bytes:
         ElementTree.SubElement(
             options, option, {"value": name.replace("$", "＄"), **({"alias": name} if "$" in name else {})}
         )
+    if task == "tagging":
+        ElementTree.SubElement(
+            ElementTree.SubElement(view, "View", style="opacity: 0.6"), "Text", name="post", value="$post"
+        )
     ElementTree.indent(view)
     return ElementTree.tostring(view, encoding="unicode").encode() + b"\n"
 
 
 def _shown(item: Item, task: Task) -> dict[str, str]:
     if task != "image":
-        return {"text": item.input}
+        return {"text": item.input} | ({"post": item.post} if task == "tagging" else {})
     # Within the task, an image needs no storage to be set up.
     image = upright_rgb(item.input, _LARGEST_SIDE)
     image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
@@ -110,4 +119,5 @@ def _predictions(item: Item, task: Task) -> list[dict[str, Any]]:
         kind = "labels"
         values = [{"start": a, "end": b, "text": item.input[a:b], "labels": [label]} for a, b, label in item.suggestion]
     result = [{"from_name": "label", "to_name": "item", "type": kind, "value": value} for value in values]
-    return [{"model_version": "lightning-imbalance", "result": result}]
+    score = {} if item.confidence is None else {"score": item.confidence}
+    return [{"model_version": "lightning-imbalance", "result": result, **score}]

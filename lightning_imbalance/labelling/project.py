@@ -1,8 +1,10 @@
 """What a ledger says: what was asked, and which answers stand."""
 
+import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import fields
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
@@ -68,7 +70,7 @@ class Project:
     @staticmethod
     def item(question: Event) -> Item:
         """Give the item of a question."""
-        return Item(question["id"], question["input"], question["origins"], question["suggestion"])
+        return Item(**{field.name: question[field.name] for field in fields(Item) if field.name in question})
 
     def latest_answers(self) -> dict[str, dict[str, Event]]:
         """Give each person's latest answer on each item, unless they took it back. A skip never replaces a label."""
@@ -118,6 +120,15 @@ class Project:
         by_round = {event["scores"]["round"]: event["scores"] for event in self.ledger.of_kind("report")}
         return [by_round[number] for number in sorted(by_round)]
 
+    def keep_only(self, checkpoint: Path) -> None:
+        """Record the project's newest checkpoint, and delete the one that it replaces, unless that has been changed."""
+        earlier = list(self.ledger.of_kind("checkpoint"))[-1:]
+        self.ledger.add([{"event": "checkpoint", "path": str(checkpoint.resolve()), "sha256": _digest(checkpoint)}])
+        for event in earlier:
+            path = Path(event["path"])
+            if path.is_file() and not path.samefile(checkpoint) and _digest(path) == event["sha256"]:
+                path.unlink()
+
     def _answers(self) -> Iterator[Event]:
         """Go through the answers and withdrawals, each with the ``file`` whose record was added along with it."""
         waiting: list[Event] = []
@@ -135,6 +146,11 @@ class Project:
 
     def _declared(self) -> set[str]:
         return {name for event in self.ledger.of_kind("classes") for name in event["names"]}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _names_in(label: Any) -> list[str]:

@@ -3,10 +3,10 @@
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 import lightning_imbalance as li
-from lightning_imbalance.active import self_training
+from lightning_imbalance.active import Frugal, self_training
 from lightning_imbalance.callbacks.coordinator import run_of
 from lightning_imbalance.core.protocols import BatchScores
 from tests import tiny
@@ -93,3 +93,24 @@ def test_resuming_before_and_within_the_last_round(encoder, tmp_path):
     unbroken = run(*savers(tmp_path / "saved"))
     for name in ("end-2", "end-3", "step-4-1", "end-4", "end-5"):
         assert run(ckpt_path=tmp_path / f"saved/{name}.ckpt") == unbroken, name
+
+
+def test_frugal_asks_again_about_a_sentence_and_never_about_a_word(encoder):
+    loop = li.ActiveLearningLoop(Frugal(overhead=0), 0.1, 0.15, 0.7)
+    available = run_of(tag(encoder, loop, tagged=tiny.sentences(30))).plan.available
+    words = [(example, word) for _, example, start, end in loop.picks.tolist() for word in range(start, end)]
+    assert len(words) == len(set(words)) > len(available) and len(loop.picks[:, 1].unique()) < len(loop.picks)
+
+
+def test_self_training_that_is_worse_on_validation_data_is_dropped(encoder):
+    def spoil(trainer, module):
+        if loop.guesses:
+            module.head.bias.data[0] = 1e3
+
+    loop = li.ActiveLearningLoop("random", 60, 10, 60, min_steps=30, self_training=1)
+    saver = ModelCheckpoint("saved", monitor="val/span_f1", mode="max")
+    trainer = tag(encoder, loop, saver, LambdaCallback(on_validation_start=spoil), head_learning_rate=2e-2)
+    before, last = loop.rounds
+    assert not last["kept"] and last["test/span_f1"] == before["test/span_f1"] > 0
+    assert trainer.lightning_module.head.bias[0] < 10
+    assert torch.load(saver.best_model_path)["state_dict"]["head.bias"][0] < 10

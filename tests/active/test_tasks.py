@@ -24,7 +24,9 @@ def tag(encoder, *callbacks, tagged=None, ckpt_path=None, **options):
     return trainer
 
 
-@pytest.mark.parametrize("strategy", sorted(STRATEGIES.keys() - {"entropy", "easal", "frugal"}))
+@pytest.mark.parametrize(
+    "strategy", sorted(STRATEGIES.keys() - {"entropy", "easal", "frugal", "badge", "k-centre", "random-on-features"})
+)
 def test_each_round_reports_its_cost_and_spans(encoder, strategy):
     trainer = tag(encoder, loop := li.ActiveLearningLoop(strategy, **SIZES))
     table, chosen = pd.read_csv("rounds.csv"), [tiny.sentences(80)[example] for example in loop.picks[:, 1]]

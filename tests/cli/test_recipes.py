@@ -11,6 +11,9 @@ NAMES = {kind: [name for name, path in recipes.bundled().items() if path.parent.
 IMAGES_ONLY = {"cbam", "fsa", "wsfsa", "wsfsa-bias"}
 CLASSIFIERS_ONLY = {
     *(MULTI_LABEL_ONLY := {"asymmetric", "distribution-balanced"}),
+    "badge",
+    "k-centre",
+    "random-on-features",
     "focal",
     "frozen",
     "lora",
@@ -22,7 +25,7 @@ CLASSIFIERS_ONLY = {
     "rebalance",
     "rebalance-balanced",
 }
-TAGGING_ONLY = {"easal", "frugal", "tuned-crf"}
+TAGGING_ONLY = {"easal", "tuned-crf"}
 REFUSED = {"text": IMAGES_ONLY | TAGGING_ONLY, "image": TAGGING_ONLY, "tagging": IMAGES_ONLY | CLASSIFIERS_ONLY}
 
 

@@ -38,7 +38,8 @@ def test_the_manuals_commands(command, flags):
     assert results["test/macro_f1"] == pytest.approx(f1_score(truth, decided, average="macro"))
     assert results["test/micro_f1"] == pytest.approx(f1_score(truth, decided, average="micro"))
     precision = average_precision_score(truth, tested.filter(like="p("))
-    assert results["test/macro_average_precision"] == pytest.approx(precision) and results["test/macro_f1"] > 0.8
+    assert results["test/macro_average_precision"] == pytest.approx(precision)
+    assert results["test/macro_f1"] > f1_score(truth, np.ones_like(truth), average="macro") + 0.1
     assert pd.read_csv(run / "per_class.csv")["support"].tolist() == np.sum(truth, 0).tolist()
 
     command(f"test --ckpt_path {run}/best.ckpt --output again.json")

@@ -143,7 +143,7 @@ def test_a_callable_labels_images_within_one_fit():
     model = li.ImageClassifier(data.class_names, "small", image_size=16)
     tiny.trainer(loop := li.DDSUD(initial=8, step=5, budget=25, source=expert), max_epochs=2).fit(model, data)
     assert len({item.id for item in asked}) == len(asked) == 25 and asked[-1].suggestion in data.class_names
-    assert [report["labelled_examples"] for report in loop.rounds] == [8, 13, 17]  # one was skipped
+    assert [report["labelled_examples"] for report in loop.rounds] == [8, 13, 17, 20]  # one was skipped
     assert (
         dict(zip(data.class_names, model.class_counts.tolist(), strict=True))
         == {"cat": 0, "dog": 0, "owl": 0} | data.train_counts()

@@ -19,22 +19,35 @@ from lightning_imbalance.labelling.answers import SKIP, Answer
 from lightning_imbalance.labelling.datamodules import PoolDataModule
 from lightning_imbalance.labelling.inbox import take_in
 from lightning_imbalance.labelling.items import Item
+from lightning_imbalance.labelling.label_studio_server import LabelStudioServer
 from lightning_imbalance.labelling.outbox import FORMATS, LabelFormat, write_request
 from lightning_imbalance.labelling.status import disputes
 
 LabelSource = Callable[[list[Item]], Sequence[Any]]
 """Gives a label for each item: a class, or a list of them or of ``(start, end, type)``; or ``None`` to skip it."""
+_LEFT_TO_WORK_ON = 0.3  # the share of a round that people still have while the next is chosen
 
 
 class LabelRequests:
-    """Keeps the loop's picks in the ledger, and gets their labels through files or from a callable.
+    """Keeps the loop's picks in the ledger, and gets their labels through files, a server or a callable.
+
+    ``pace`` has the shares of the budget for the seed set and for each query, where the user has set none.
 
     Attributes:
         budget: What is left for the seed set and the queries, after validation and test.
+        has_asked: Whether this fit has asked for anything.
     """
 
-    def __init__(self, run: Run, budget: Budget, source: LabelSource | None, label_format: LabelFormat | None) -> None:
-        self._run, self._source = run, source
+    def __init__(
+        self,
+        run: Run,
+        budget: Budget,
+        pace: list[float | None],
+        source: LabelSource | None,
+        label_format: LabelFormat | None,
+        server: str | None,
+    ) -> None:
+        self._run, self._source, self.has_asked = run, source, False
         self._data: PoolDataModule = run.trainer.datamodule  # type: ignore[attr-defined]
         if self._data.was_used:  # answers may have come since the last fit
             self._data.reopen()
@@ -51,8 +64,12 @@ class LabelRequests:
         run.until_fit_ends.callback(setattr, self._data, "has_loop", False)
         self._data.has_loop = self._data.was_used = True
         run.trainer.strategy.barrier()  # every rank has read the ledger before one adds to it
-        self.budget = self._allocate(budget)
-        self.collect()
+        if server is not None and (source is not None or run.trainer.world_size > 1):
+            raise ConfigurationError("`label_studio` goes with neither `source` nor several devices.")
+        self._server = None if server is None else LabelStudioServer(server, self._project)
+        self.budget = self._allocate(budget, pace)
+        if source is not None or any(question["split"] == "train" for question in self._project.asked().values()):
+            self.collect()
 
     def picks(self, tokens: Tensor) -> Tensor:
         """Give the ledger's training questions as a table of picks."""
@@ -66,8 +83,8 @@ class LabelRequests:
         labels, ids = self._project.labels(), self._train_ids()
         return torch.tensor([ids[example] in labels for example in picks[:, EXAMPLE].tolist()], dtype=torch.bool)
 
-    def obstacle(self, number: int) -> str | None:
-        """Say why round ``number`` cannot be trained yet, if it cannot."""
+    def obstacle(self, number: int | None) -> str | None:
+        """Say why round ``number``, or any at all, cannot be trained yet, if it cannot."""
         verdicts = self._project.verdicts()
         statuses = [(q["round"], verdicts[key][0]) for key, q in self._project.asked().items() if q["split"] == "train"]
         if not any(status == "labelled" for _, status in statuses):
@@ -75,26 +92,31 @@ class LabelRequests:
             return f"Training has not begun, because none of the {len(statuses):,} training items has a label.{others}"
         if not self._data.has_split("val"):
             return "Training has not begun, because no validation item has a label. They come first in round 0."
-        if not any(asked_in == number and status != "pending" for asked_in, status in statuses):
+        if number is not None and not any(asked_in == number and status != "pending" for asked_in, status in statuses):
             return f"Nothing was trained, because no item of round {number} has been answered."
         return None
 
-    def ask(self, number: int, examples: Tensor, predicted: list[Any] | None) -> None:
-        """Ask about training examples. ``predicted`` has each one's class id, or its words' tag ids."""
+    def ask(self, number: int, examples: Tensor, predicted: list[tuple[Any, float]] | None, is_last: bool) -> None:
+        """Ask about training examples. ``predicted`` has each one's class or tag ids, with a confidence."""
         ids = self._train_ids()
         items = [self._data.items[ids[example]] for example in examples.tolist()]
         if predicted is not None:
             items = [
-                replace(item, suggestion=self._spelt(item, own)) for item, own in zip(items, predicted, strict=True)
+                replace(item, suggestion=self._spelt(item, own), confidence=confidence)
+                for item, (own, confidence) in zip(items, predicted, strict=True)
             ]
         self._project.ask(items, "train", number)
-        if self._source is not None:
-            self.collect()
+        self.has_asked = True
+        if self._source is not None or self._server is not None:
+            self.collect(0 if is_last or not number else int(_LEFT_TO_WORK_ON * len(items)))
             self._run.loading.read_labels_again()
             self._run.progress.labels_digest, self._run.progress.content_digest = self._run.loading.digest, None
 
-    def collect(self) -> None:
-        """Have the callable, if there is one, answer all that is pending."""
+    def collect(self, most_pending: int = 0) -> None:
+        """Have the callable answer all that is pending, or wait until few enough items are at the server."""
+        if self._server is not None:
+            self._server.wait(most_pending)
+            self._data.take_new_labels()
         if self._source is None or not (items := self._project.with_status("pending")):
             return
         trainer, name = self._run.trainer, getattr(self._source, "__name__", type(self._source).__name__)
@@ -130,14 +152,19 @@ class LabelRequests:
             advice = f"Nothing more is being asked. To go on, raise the budget. The labels: {project.ledger.path}"
         return "\n".join(filter(None, [obstacle, disputes(project), advice]))
 
-    def _allocate(self, budget: Budget) -> Budget:
+    def _allocate(self, budget: Budget, pace: list[float | None]) -> Budget:
         """Fix the budget as a count, and the first time set aside random validation and test items."""
         project, items, splitter = self._project, self._data.items, self._data.splitter
         recorded = list(project.ledger.of_kind("budget"))
         if not recorded or repr(recorded[-1]["given"]) != repr(budget.total):  # a share does not grow with the pool
-            recorded = [{"event": "budget", "given": budget.total, "items": budget.count(len(items))}]
-            project.ledger.add(recorded)
-        total = recorded[-1]["items"]
+            recorded.append(
+                {"event": "budget", "given": budget.total, "items": budget.count(len(items)), "paces": True}
+            )
+            project.ledger.add(recorded[-1:])
+        total, first = recorded[-1]["items"], min(recorded[0]["items"], len(items))
+        if recorded[0].get("paces"):  # in a project of version 0.1 the rounds are shares of the pool
+            initial, step = (share and max(round(share * first), 2) for share in pace)
+            budget = replace(budget, initial=initial or budget.initial, step=step or budget.step)
         if not any(question["split"] == "train" for question in project.asked().values()):
             usable = min(total, len(items))
             given = {*self._data.given_rows["split"], *(question["split"] for question in project.asked().values())}

@@ -21,7 +21,8 @@ def best_so_far(best: dict[str, Any], run: Run) -> dict[str, Any]:
     ties_and_wins = score == to_beat and validation_loss(metrics) < validation_loss(best.get("logged", {}))
     if not (score > to_beat or run.trainer.strategy.broadcast(ties_and_wins)):
         return best
-    return {"score": score, "logged": {**logged, name: sign * score}, "weights": weights_of(run)}
+    found = {"score": score, "logged": {**logged, name: sign * score}, "round": run.progress.round}
+    return {**found, "weights": weights_of(run)}
 
 
 def weights_of(run: Run) -> dict[str, Any]:
