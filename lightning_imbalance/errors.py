@@ -11,6 +11,10 @@ class DataError(ImbalanceError):
     """A file or data set cannot be used as it is."""
 
 
+class UnlabelledError(DataError):
+    """A file has no labels."""
+
+
 class ConfigurationError(ImbalanceError):
     """The arguments, callbacks, loader or module do not fit together."""
 

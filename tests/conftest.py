@@ -29,6 +29,10 @@ def quick_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extensions report what is frozen as leaked
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Run each test in its own folder, seeded, and undo what Lightning writes into the environment."""

@@ -1,13 +1,12 @@
 """The LightningCLI that all subcommands build on."""
 
-import logging
-import warnings
 from typing import Any, override
 
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning_utilities.core import rank_zero
 
 from lightning_imbalance.cli.hardware import has_native_bfloat16
+from lightning_imbalance.cli.output import OneBar, quieten
 from lightning_imbalance.data.label_sets import LabelNames
 from lightning_imbalance.errors import ConfigurationError, ImbalanceError
 from lightning_imbalance.modules.classifier import Classifier
@@ -17,7 +16,7 @@ class RecipeCLI(LightningCLI):
     """Parses one subcommand's arguments and builds the model, the data and the Trainer. The caller runs them."""
 
     def __init__(self, command: str, description: str | None, args: list[str]) -> None:
-        _quieten()
+        quieten()
         self._class_names: list[str] = []
         super().__init__(
             args=args,
@@ -49,7 +48,9 @@ class RecipeCLI(LightningCLI):
             "--patience", type=int | None, help="Stop after this many validations without a better score."
         )
         parser.link_arguments("data", "model.init_args.class_names", self.class_names_of, apply_on="instantiate")
-        parser.set_defaults({"trainer.default_root_dir": "runs", "trainer.log_every_n_steps": 10})
+        parser.set_defaults(
+            {"trainer.default_root_dir": "runs", "trainer.log_every_n_steps": 10, "trainer.enable_model_summary": False}
+        )
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -80,27 +81,10 @@ class RecipeCLI(LightningCLI):
         settings = self.config_init["trainer"]
         if settings["precision"] is None and has_native_bfloat16(settings["accelerator"]):
             overrides["precision"] = "bf16-mixed"
+        callbacks = overrides.get("callbacks") or []
+        if settings["enable_progress_bar"] is not False and not any(isinstance(own, ProgressBar) for own in callbacks):
+            overrides["callbacks"] = [*callbacks, OneBar()]
         try:
             self.trainer = self.instantiate_trainer(**overrides)
         except Exception as error:  # Lightning refuses a bad setting with any of several types
             raise ConfigurationError(f"The Trainer's settings do not work: {error}") from error
-
-
-def _quieten() -> None:
-    """Drop advice that does not apply to the recipes."""
-    for advice in (
-        ".*does not have many workers",
-        ".*is smaller than the logging interval",
-        ".*exists and is not empty",
-        r"Found \d+ module\(s\) in eval mode",
-        "You have overridden `on_before_batch_transfer`",
-        ".*Be aware that when using `ckpt_path`",
-        r".*Using `DistributedSampler` with the dataloaders\. During",
-        r".*isinstance\(treespec, LeafSpec\)",
-    ):
-        warnings.filterwarnings("ignore", advice)
-    rank_zero.log.addFilter(_is_no_advertisement)  # type: ignore[attr-defined]
-
-
-def _is_no_advertisement(record: logging.LogRecord) -> bool:
-    return "Tip:" not in record.getMessage()

@@ -8,7 +8,7 @@ import yaml
 from lightning_imbalance.errors import ConfigurationError
 
 _LISTS = ("data.classes", "data.tag_names", "data.label_names", "data.label_columns")
-_SINGLES = ("model.positive_class", "data.label_separator")
+_SINGLES = ("model.positive_class", "data.label_separator", "data.sheet")
 
 
 def names_as_text(args: list[str]) -> list[str]:

@@ -148,7 +148,7 @@ class _Runner:
         claim(folder, _digest(cli, data) + ("" if source is None else " adjusted"))
         must_train = not folder.is_finished and source is None
         if must_train:
-            cli.train(folder.last_checkpoint, verbose=False)
+            cli.train(folder.last_checkpoint)
         elif not folder.is_finished and source is not None:
             cli.adjust(source)
         if not folder.is_finished:

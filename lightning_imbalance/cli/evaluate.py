@@ -1,8 +1,9 @@
 """The subcommands that use a checkpoint: ``validate``, ``test``, ``predict``, ``export`` and ``inspect``."""
 
+import io
 import json
 import sys
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, override
 
@@ -11,19 +12,19 @@ from lightning.pytorch.cli import LightningArgumentParser, instantiate_class
 from lightning.pytorch.utilities import rank_zero_info
 
 import lightning_imbalance
-from lightning_imbalance.atomic import write_whole
+from lightning_imbalance.atomic import drafted, write_whole
 from lightning_imbalance.cli import recipes
 from lightning_imbalance.cli.base import RecipeCLI
 from lightning_imbalance.cli.run_split import use_split_of
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.metrics.scores import absence_notes
 from lightning_imbalance.modules.base import TaskModule
-from lightning_imbalance.reports.spreadsheet import write_csv
 from lightning_imbalance.serving import storage
+from lightning_imbalance.serving.labelled_file import write_predictions
 from lightning_imbalance.serving.predictor import Predictor
 
 # The training data's settings that also hold for a new file, unless they name a column by its position.
-_KEPT_FOR_PREDICT = ("text_column", "path_column", "image_size", "batch_size", "tokenizer")
+_KEPT_FOR_PREDICT = ("text_column", "path_column", "id_column", "image_size", "batch_size", "tokenizer")
 _SPLIT_FLAGS = {"validate": "--data.val_path", "test": "--data.test_path"}
 _SOURCES = (
     "path",
@@ -36,6 +37,7 @@ _SOURCES = (
     "multi_label",
     "group_column",
     "groups_path",
+    "sheet",
 )
 
 
@@ -55,14 +57,17 @@ def predict(args: list[str]) -> None:
     if not isinstance(cli.model, TaskModule):
         raise ConfigurationError("`predict` is for this package's modules. For your own, use `Trainer.predict`.")
     predictor, data, output = Predictor(cli.model.to(cli.trainer.strategy.root_device)), cli.datamodule, cli.output
-    data.serve(cli.model)
-    inputs = data.inputs.filter(["id", "input"]).rename(columns={"input": data.columns.kind}).reset_index(drop=True)
-    if cli.model.task == "SequenceTagger" or (output is not None and output.suffix == ".jsonl"):
-        records = zip(inputs.to_dict("records"), predictor.records(data, cli.config["prior"]), strict=True)
-        text = "".join(json.dumps(given | found, ensure_ascii=False) + "\n" for given, found in records)
-        (sys.stdout.write if output is None else partial(write_whole, output))(text)
-    else:
-        write_csv(inputs.join(predictor.table(data, cli.config["prior"])), output or sys.stdout)
+    state = next((own for own in cli.checkpoint.values() if isinstance(own, dict) and "split_format" in own), {})
+    trained_on: Any = tuple(state.get("columns") or ([], []))
+    data.columns = replace(data.columns, trained_on=trained_on, keeps_others=cli.config["keep_columns"])
+    as_json = cli.model.task == "SequenceTagger" or (output is not None and output.suffix == ".jsonl")
+    if output is None:
+        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8", newline="")  # a file, whatever the console's code page
+        write_predictions(predictor, data, sys.stdout, as_json, cli.config["prior"])
+        return
+    with drafted(output) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        write_predictions(predictor, data, file, as_json, cli.config["prior"])
 
 
 def export(args: list[str]) -> None:
@@ -127,6 +132,7 @@ class CheckpointCLI(RecipeCLI):
             parser.add_argument(
                 "--prior", type=dict[str, float] | None, help="Each class's share where the model is used."
             )
+            parser.add_argument("--keep_columns", action="store_true", help="Copy the input's other columns too.")
         parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
 
     @override

@@ -78,7 +78,7 @@ class FitCLI(RecipeCLI):
         self.config_init = self.build(config)
         self.datamodule, self.model = self.config_init.get("data"), self.config_init["model"]
 
-    def train(self, resumed: str | Path | None = None, verbose: bool = True) -> None:
+    def train(self, resumed: str | Path | None = None) -> None:
         """Fit, then test the best checkpoint and write the results."""
         self._begin()
         reset_peak_memory()
@@ -88,7 +88,7 @@ class FitCLI(RecipeCLI):
             cost = {"fit_seconds": round(time.perf_counter() - started, 1), "peak_megabytes": peak_megabytes()}
             if path := self._best.best_model_path or self._last.best_model_path:
                 self.folder.write_hard_examples(run_of(self.trainer), self.datamodule)
-                self._report(path, cost, verbose)
+                self._report(path, cost)
                 self._drop_earlier_checkpoints(Path(path))
                 self._repeat_next_step()
             elif self.trainer.global_step and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -110,9 +110,7 @@ class FitCLI(RecipeCLI):
                 name: trained.results()[name]
                 for name in ("best_epoch", "after_warmup", "fit_seconds", "peak_megabytes")
             }
-            self._report(
-                self.folder.path / "best.ckpt", {**kept, "trained_as": trained.path.parent.name}, verbose=False
-            )
+            self._report(self.folder.path / "best.ckpt", {**kept, "trained_as": trained.path.parent.name})
         finally:
             self._finish_wandb()
 
@@ -123,10 +121,10 @@ class FitCLI(RecipeCLI):
             self.trainer.strategy.checkpoint_io = WholeCheckpoints()
         self.folder.begin(self.config_text(), self.datamodule)
 
-    def _report(self, path: str | Path, facts: dict[str, Any], verbose: bool) -> None:
+    def _report(self, path: str | Path, facts: dict[str, Any]) -> None:
         tested: Mapping[str, float] = {}
         if self._has_test_data():
-            [tested] = self.trainer.test(self.model, None, path, verbose, self.datamodule, weights_only=True)
+            [tested] = self.trainer.test(self.model, None, path, False, self.datamodule, weights_only=True)
         if self.trainer.is_global_zero:
             checkpoint, run = read_checkpoint(path), run_of(self.trainer)
             after_warmup = None

@@ -1,6 +1,7 @@
 """Chooses the subcommand, and turns a user's mistake into one message. Heavy imports wait until they are needed."""
 
 import argparse
+import os
 import sys
 
 from lightning_imbalance.cli.memory import import_quickly, keep_freed_memory
@@ -33,6 +34,7 @@ def main(argv: list[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     module, function, _ = COMMANDS[parser.parse_args(argv[:1]).command]
     keep_freed_memory()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # it is read on import
     try:
         getattr(import_quickly(f"lightning_imbalance.cli.{module}"), function)(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

@@ -1,5 +1,6 @@
 """Settings of the allocator and the garbage collector. They affect the whole process, so are the command's."""
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -19,7 +20,7 @@ def keep_freed_memory() -> None:
 
 
 def import_quickly(name: str) -> ModuleType:
-    """Import a module without the collector going through torch's objects again and again, then or at exit."""
+    """Import a module without the collector going through torch's objects again and again."""
     if name in sys.modules:
         return sys.modules[name]
     gc.disable()
@@ -27,4 +28,5 @@ def import_quickly(name: str) -> ModuleType:
         return import_module(name)
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or extensions report what is frozen as leaked
         gc.enable()

@@ -17,6 +17,7 @@ from lightning_imbalance.callbacks.sampling.history import PredictionHistory
 from lightning_imbalance.cli.checkpoints import is_whole
 from lightning_imbalance.cli.interruptions import cluster_job_name, was_requeued
 from lightning_imbalance.data.base import SplitDataModule
+from lightning_imbalance.labelling.datamodules import PoolDataModule
 from lightning_imbalance.metrics.scores import absence_notes
 from lightning_imbalance.modules.base import CHECKPOINT_KEY, TaskModule
 from lightning_imbalance.reports.hard_examples import hard_examples
@@ -69,6 +70,8 @@ class RunFolder(SavedRun):
         conflicts = getattr(data, "conflicts", None)
         if conflicts is not None and not conflicts.empty:
             write_csv(conflicts, self.path / "conflicts.csv")
+        if isinstance(data, SplitDataModule) and not isinstance(data, PoolDataModule):
+            write_csv(data.class_table(data.rows).reset_index(), self.path / "classes.csv")
         rank_zero_info(f"Run folder: {self.path}")
 
     @rank_zero_only
@@ -120,6 +123,8 @@ class RunFolder(SavedRun):
 def _announce(results: dict[str, Any], path: Path) -> None:
     for name, (low, high) in results.get("intervals", {}).items():
         rank_zero_info(f"{name}: {results[name]:.4f} (95% interval {low:.4f} to {high:.4f})")
+    for name in () if results.get("intervals") else [own for own in results if own.startswith("test")]:
+        rank_zero_info(f"{name}: {results[name]:.4f}")
     if results["after_warmup"] is False:
         rank_zero_info("The best checkpoint is from the warm-up, so its scores are those of plain shuffling.")
     for note in results["notes"]:

@@ -26,7 +26,7 @@ def use_split_of(checkpoint: dict[str, Any], path: str | Path, data: Any) -> Non
     if (state := next(states, None)) is not None:
         data.load_state_dict(state)
         return
-    data.splitter = replace(data.splitter, spreads_small_classes=False)
+    data.splitter = replace(data.splitter, as_version_0_1=True)
     run = SavedRun(Path(path).parent)
     if data.only_evaluates or not run.is_whole or (tested := run.table("test_predictions")).empty:
         data.note("The checkpoint has no saved split, so it cannot be checked that these rows were not trained on.")

@@ -3,7 +3,8 @@
 import hashlib
 import multiprocessing
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, override
 
@@ -16,12 +17,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_imbalance.data.classes import class_ids
+from lightning_imbalance.data.columns import Columns
 from lightning_imbalance.data.datasets import start_worker
 from lightning_imbalance.data.files import SPLITS, local_path, split_files
 from lightning_imbalance.data.label_sets import LabelNames, set_table, single_labels
 from lightning_imbalance.data.saved_split import Changes, SavedSplit, digests
-from lightning_imbalance.data.splits import Overlap, Splitter
-from lightning_imbalance.errors import ConfigurationError, DataError, some_of
+from lightning_imbalance.data.splits import Overlap, Splitter, conflicting
+from lightning_imbalance.errors import ConfigurationError, DataError, UnlabelledError, some_of
+
+_MOST_CLASSES_SHOWN = 12
 
 
 class SplitDataModule(LightningDataModule):
@@ -46,6 +50,8 @@ class SplitDataModule(LightningDataModule):
     Attributes:
         notes: What anyone who reads scores on this data should know.
     """
+
+    columns: Columns
 
     def __init__(
         self,
@@ -83,6 +89,7 @@ class SplitDataModule(LightningDataModule):
         self._served_module: Any = None
         self._saved: tuple[SavedSplit, list[str]] | None = None
         self._changes = Changes(0, {}, {})
+        self._trained_columns: list[list[str]] = []
 
     # What a task supplies
 
@@ -123,9 +130,10 @@ class SplitDataModule(LightningDataModule):
             rows = self._as_saved(rows, *self._saved)
         if self.only_evaluates:
             return rows
-        sizes = rows["split"].value_counts()
+        sizes, counts = rows["split"].value_counts(), self.class_table(rows)
         rank_zero_info("Examples: " + ", ".join(f"{sizes.get(split, 0):,} {split}" for split in SPLITS) + ".")
-        if unseen := sorted(self.labels_in(rows) - self.labels_in(rows[rows["split"] == "train"])):
+        rank_zero_info(counts.rename_axis(None).to_string(max_rows=_MOST_CLASSES_SHOWN))
+        if unseen := sorted(counts.index[counts["train"] == 0]):
             rank_zero_info(f"Only in validation or test, so they cannot be learnt: the class(es) {some_of(unseen)}.")
         return rows
 
@@ -190,7 +198,45 @@ class SplitDataModule(LightningDataModule):
 
     def train_counts(self) -> dict[str, int]:
         """Count the training examples of each class."""
-        return single_labels(self.rows[self.rows["split"] == "train"]).value_counts().to_dict()
+        return self.count_labels(self.rows[self.rows["split"] == "train"])
+
+    def count_labels(self, rows: pd.DataFrame) -> dict[str, int]:
+        """Count the examples of each class among ``rows``."""
+        return single_labels(rows).value_counts().to_dict()
+
+    def class_table(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Count each class in each split, the largest first."""
+        labelled = rows.filter(["label", "labels", "tags"])
+        counts = pd.DataFrame({split: self.count_labels(labelled[rows["split"] == split]) for split in SPLITS})
+        return counts.fillna(0).astype(int).sort_values("train", ascending=False, kind="stable").rename_axis("class")
+
+    @cached_property
+    def conflicts(self) -> pd.DataFrame:
+        """The rows whose input also stands under another label, with that input, ``label`` and ``where``."""
+        if "tags" in self.rows:
+            return pd.DataFrame()
+        table = conflicting(self.rows).filter(["input", "label", "where"])
+        return table.rename(columns={"input": self.columns.kind})
+
+    def say_conflicts(self, rows: pd.DataFrame) -> None:
+        """Show a few of the inputs that have several labels."""
+        if len(conflicts := conflicting(rows)):
+            examples = conflicts.groupby("content", sort=False)
+            listed = "".join(
+                f"\n  {same['input'].iloc[0][:60]!r}: {', '.join(same['label'].unique())}"
+                for _, same in islice(examples, 3)
+            )
+            rank_zero_info(
+                f"{examples.ngroups} {'text' if self.columns.kind == 'text' else 'image'}(s) have conflicting labels, "
+                f"in {len(conflicts)} rows. The DataModule's `conflicts`, and conflicts.csv in a run's folder, list "
+                f"them all. For example:{listed}"
+            )
+
+    def read_labelled_table(self, path: Path, header: bool | None) -> pd.DataFrame:
+        """Read a table's labelled rows. The first one's columns are kept with the model, for ``predict``."""
+        rows = self.columns.labelled_rows(table := self.columns.read(path, self.encoding, header), header)
+        self._trained_columns = self._trained_columns or [list(table.cells.columns), self.columns.choose(table)[0]]
+        return rows
 
     def note(self, text: str) -> None:
         """Print a note, and keep it for the results."""
@@ -209,21 +255,45 @@ class SplitDataModule(LightningDataModule):
 
     def read_splits(self, read: Callable[[Path], pd.DataFrame], found: dict[str, Path] | None = None) -> pd.DataFrame:
         """Read each split's file, and mark its rows unless the file has done so itself."""
-        parts = []
-        for split, path in (found or split_files(self.source())).items():
-            rows = read(path)
-            parts.append(rows if split == "train" and (rows["split"] != "").all() else rows.assign(split=split))
-        return self.with_given_splits(pd.concat(parts), read)
+        files = found or split_files(self.source())
+        return self.read_parts({split: partial(read, path) for split, path in files.items()}, read)
 
-    def with_given_splits(self, rows: pd.DataFrame | None, read: Callable[[Path], pd.DataFrame]) -> pd.DataFrame:
-        """Put the rows of ``val_path`` and ``test_path`` in place of any others of those splits."""
-        given = {split: path for split, path in self.given_paths.items() if path is not None}
-        parts = [read(local_path(path)).assign(split=split) for split, path in given.items()]
-        return pd.concat([None if rows is None else rows[~rows["split"].isin(list(given))], *parts], ignore_index=True)
+    def read_parts(
+        self, parts: dict[str, Callable[[], pd.DataFrame]], read: Callable[[Path], pd.DataFrame]
+    ) -> pd.DataFrame:
+        """Read the parts, and ``val_path`` and ``test_path`` in place of theirs. One without labels is left out."""
+        given = {split: partial(read, local_path(own)) for split, own in self.given_paths.items() if own is not None}
+        found = []
+        for split, read_part in (parts | given).items():
+            try:
+                rows = read_part()
+            except UnlabelledError as error:
+                if split == "train" or self.only_evaluates:
+                    raise
+                self.note(f"The given {split} split is unlabelled, so it is not used: {error}")
+                continue
+            if split != "train" or (rows["split"] == "").any():
+                rows = rows.assign(split=split)
+            found.append(rows[~rows["split"].isin(list(given))] if split == "train" and given else rows)
+        return self._without_withheld(pd.concat(found, ignore_index=True))
+
+    def _without_withheld(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Leave out a split whose labels are all one placeholder, such as -1."""
+        for split in SPLITS[1:] if "label" in rows and not self.only_evaluates else ():
+            labels = rows["label"][own := rows["split"] == split].unique()
+            is_placeholder = len(labels) == 1 and str(labels[0]).strip() in ("-1", "-1.0", "-100", "?", "[]")
+            if is_placeholder and (
+                labels[0] == "[]" or not (rows["label"][rows["split"] == "train"] == labels[0]).any()
+            ):
+                self.note(f"The given {split} split is unlabelled, so it is not used: every label is {labels[0]}.")
+                rows = rows[~own].reset_index(drop=True)
+        return rows
 
     def dataset(self, split: str) -> Dataset:
         """Give a split's data set, made on first use."""
         self.serve(self.module)
+        if split == "predict" and len(self.inputs):
+            return self.make_dataset(self.inputs, split)
         if split not in self._datasets:
             rows = self.inputs if split == "predict" else self.rows[self.rows["split"] == split]
             if rows.empty:
@@ -258,7 +328,7 @@ class SplitDataModule(LightningDataModule):
         if self._saved is None and ("rows" not in vars(self) or self.only_evaluates):
             return {}
         split, files = self._saved or (self.split, self._split_files())
-        return {**split.state(), "files": files}
+        return {**split.state(), "files": files, "columns": self._trained_columns}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

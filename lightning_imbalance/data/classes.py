@@ -8,12 +8,14 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+import regex
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_imbalance.core.targets import MAX_CLASSES
 from lightning_imbalance.errors import DataError, some_of
 
 SimilarLabels = Literal["refuse", "merge", "keep"]
+_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 
 
@@ -27,6 +29,12 @@ def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
     renamed = {label: " ".join(label.split()) for label in counts.index}
     if spaced := [label for label, trimmed in renamed.items() if label != trimmed]:
         rank_zero_info(f"Removed stray spaces from the labels {some_of(spaced)}.")
+    by_look: dict[str, str] = {}
+    for label in sorted(renamed.values(), key=len):  # the plainest first
+        by_look.setdefault(_look_of(label), label)
+    if hidden := [ascii(label) for label in renamed.values() if by_look[_look_of(label)] != label]:
+        rank_zero_info(f"Read {', '.join(hidden[:8])} as the label(s) that look the same.")
+    renamed = {label: by_look[_look_of(trimmed)] for label, trimmed in renamed.items()}
     spellings = defaultdict(list)  # the commonest first
     for label in dict.fromkeys(renamed.values()):
         spellings[spelling_key(label)].append(label)
@@ -38,7 +46,11 @@ def tidy_labels(labels: pd.Series, similar: SimilarLabels) -> pd.Series:
     if alike and similar == "merge":
         rank_zero_info(f"Merged the labels {some_of(alike)}, each under its first spelling.")
         renamed = {label: spellings[spelling_key(trimmed)][0] for label, trimmed in renamed.items()}
-    return labels.map(renamed)
+    return labels.map(renamed) if any(old != new for old, new in renamed.items()) else labels.astype("str")
+
+
+def _look_of(label: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", label).split()))
 
 
 def spelling_key(label: str) -> str | float:
@@ -89,6 +101,9 @@ def check_classes(labels: pd.Series) -> None:
 def class_ids(labels: pd.Series, names: list[str]) -> np.ndarray:
     """Number labels by their place in ``names``."""
     ids = pd.Index(names).get_indexer(labels)
+    if (ids < 0).any():
+        by_look = {_look_of(name): place for place, name in enumerate(names)}
+        ids[ids < 0] = [by_look.get(_look_of(label), -1) for label in labels[ids < 0]]
     if (ids < 0).any():
         raise DataError(
             f"The data has labels that the model does not know: {some_of(labels[ids < 0].unique())}. "

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_imbalance.data.image_files import decode_image
+from lightning_imbalance.data.readers.image_files import FULL_WHITE, decode_image, in_eight_bits
 from lightning_imbalance.data.tokens import padded_tokens
 from lightning_imbalance.functional.ragged import starts_of
 
@@ -19,19 +19,25 @@ def start_worker(number: int) -> None:
 class Images(Dataset):
     """One split's images: arrays, or files that are decoded when asked for."""
 
-    def __init__(self, sources: list[Any], labels: Tensor | None, classes: list[str], size: int = 0) -> None:
+    def __init__(
+        self, sources: list[Any], labels: Tensor | None, classes: list[str], size: int = 0, white: int = FULL_WHITE
+    ) -> None:
         self.labels = labels
         self.multi_label = labels is not None and labels.ndim == 2
         self.classes = classes
         self._sources = sources
-        self._size = size
+        self._size, self._white = size, white
 
     def __len__(self) -> int:
         return len(self._sources)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         source = self._sources[index]
-        pixels = source if isinstance(source, np.ndarray) else decode_image(source, self._size)
+        pixels = (
+            in_eight_bits(source, self._white)
+            if isinstance(source, np.ndarray)
+            else decode_image(source, self._size, self._white)
+        )
         extra = {"index": index} if self.labels is None else {"labels": _served(self.labels[index])}
         return {"images": torch.from_numpy(pixels).permute(2, 0, 1), **extra}
 

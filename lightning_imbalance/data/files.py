@@ -6,23 +6,29 @@ import re
 import shutil
 import tempfile
 import urllib.request
+import zlib
 from collections.abc import Iterator, Sequence
+from gzip import BadGzipFile
 from http.client import HTTPException
+from lzma import LZMAError
 from pathlib import Path
 from typing import Any
 
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.utilities import rank_zero_info
 from platformdirs import user_cache_path
 
-from lightning_imbalance.data.limits import split_lines
+from lightning_imbalance.data.limits import MAX_UNPACKED_TEXT, split_lines
 from lightning_imbalance.errors import ConfigurationError, DataError, some_of
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
     "train": re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])"),
-    "val": re.compile(r"(?<![a-z])(val|valid|validation|dev|testa)(set|data)?(?![a-z])"),
+    "val": re.compile(r"(?<![a-z])(val|valid|validation|dev|devel|development|testa)(set|data)?(?![a-z])"),
     "test": re.compile(r"(?<![a-z])(test(ing)?|testb)(set|data)?(?![a-z])"),
 }
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 
 
 def cache_folder() -> Path:
@@ -118,13 +124,27 @@ def split_files(path: Path) -> dict[str, Path]:
                 f"{path} has several {split} files: {some_of(file.name for file in candidates)}. "
                 "Name each split's file with `path`, `val_path` and `test_path`."
             )
-    return {split: candidates[0] for split, candidates in found.items() if candidates}
+    chosen = {split: candidates[0] for split, candidates in found.items() if candidates}
+    if left := [file.name for file in files if file not in chosen.values()]:
+        rank_zero_info(f"{path}: leaves {some_of(left)}, whose names say no split.")
+    return chosen
+
+
+def format_of(path: Path) -> str:
+    """Give a file's suffix, beneath that of any compression."""
+    return Path(path.stem if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
 
 
 def read_text(path: Path, encoding: str) -> str:
-    """Read a text file, with any line ends and without its byte-order mark."""
+    """Read a text file, which may be compressed, with any line ends and without its byte-order mark."""
+    compression = _COMPRESSIONS.get(path.suffix.lower())
     try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
+        with OpenFile(LocalFileSystem(), str(path), "rt", compression, encoding) as file:
+            text = file.read(MAX_UNPACKED_TEXT if compression else -1).removeprefix("\ufeff")
+            if file.read(1):
+                raise DataError(f"{path} unpacks to over {MAX_UNPACKED_TEXT:,} characters. Unpack it yourself.")
+    except (EOFError, BadGzipFile, LZMAError, zlib.error) as error:
+        raise DataError(f"{path} cannot be unpacked: {error}") from None
     except (UnicodeError, LookupError) as error:
         raise DataError(
             f"{path} cannot be read as {encoding} ({error}). Save it as UTF-8, or name its encoding, as in "
@@ -138,7 +158,7 @@ def read_text(path: Path, encoding: str) -> str:
 def json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Read JSON Lines, or one JSON list, giving each object with its line or its place in the list."""
     text = read_text(path, encoding)
-    whole = text.lstrip().startswith("[")
+    whole = bool(re.match(r"\s*(\[|\{\s*\n)", text))  # a list, or an object that is spread over lines
     for line_number, line in [(1, text)] if whole else enumerate(split_lines(text, path), 1):
         if not line.strip():
             continue
@@ -148,7 +168,7 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any
             raise DataError(f"{path}, line {line_number + error.lineno - 1}: invalid JSON ({error.msg}).") from None
         except (RecursionError, ValueError) as error:  # too deep, or a number of thousands of digits
             raise DataError(f"{path}, line {line_number}: JSON that cannot be read ({error}).") from None
-        for number, record in enumerate(value, 1) if whole else [(line_number, value)]:
+        for number, record in enumerate(value, 1) if whole and isinstance(value, list) else [(line_number, value)]:
             if not isinstance(record, dict):
                 raise DataError(f"{path}, line {number}: expected a JSON object, not {type(record).__name__}.")
             yield number, record

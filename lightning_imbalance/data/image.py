@@ -8,30 +8,33 @@ from typing import Any, override
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
-from lightning_imbalance.data import image_arrays
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import SimilarLabels, ordered_names, tidy_labels
 from lightning_imbalance.data.columns import Columns, names_in
 from lightning_imbalance.data.datasets import Images
 from lightning_imbalance.data.files import local_path
-from lightning_imbalance.data.hub import hub_images, hub_splits
-from lightning_imbalance.data.image_files import (
+from lightning_imbalance.data.label_sets import renamed, sets_of_table, single_labels, with_label_sets
+from lightning_imbalance.data.readers import image_arrays
+from lightning_imbalance.data.readers.hub import hub_images, hub_splits
+from lightning_imbalance.data.readers.image_files import (
+    FULL_WHITE,
     SUFFIXES,
+    brightest,
     check_image,
     decode_image,
+    files_named_in,
     images_under,
     read_class_folders,
     split_folders,
 )
-from lightning_imbalance.data.label_sets import renamed, sets_of_table, single_labels, with_label_sets
 from lightning_imbalance.data.saved_split import digests
 from lightning_imbalance.data.splits import long_tailed
-from lightning_imbalance.data.tables import read_table
 from lightning_imbalance.errors import ConfigurationError, DataError, some_of
 
 
@@ -56,6 +59,9 @@ class ImageDataModule(SplitDataModule):
         imbalance_factor: Cut the training classes to a long tail, the first this many times as large as the last.
         image_size: The side to which files are decoded. By default, the module's ``image_size``.
         cache_gigabytes: A split whose decoded files need more than this is read from disk batch by batch.
+        id_column: That of each row's id, if it is not called ``id``.
+        sheet: The sheet of an xlsx file, if several could be meant.
+        dataset_config: The Hugging Face data set's configuration.
         label_separator: What joins several labels in a cell, such as "|". Lists in JSON or Parquet need none. "none"
             says that each cell is one class, however it looks.
         label_columns: For multi-label data with a column of zeros and ones for each label, their names.
@@ -78,14 +84,17 @@ class ImageDataModule(SplitDataModule):
         cache_gigabytes: float = 2.0,
         label_separator: str | None = None,
         label_columns: list[str] | str | None = None,
+        id_column: str | None = None,
+        sheet: str | None = None,
+        dataset_config: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
         self.dataset_name = dataset
         self.medmnist_size = medmnist_size
-        self.hub_splits = dataset_splits
+        self.hub_splits, self.hub_config = dataset_splits, dataset_config
         self.columns = Columns(
-            "path", path_column, label_column, group_column, label_separator, names_in(label_columns)
+            "path", path_column, label_column, group_column, label_separator, names_in(label_columns), id_column, sheet
         )
         self.groups_path = groups_path
         self.header = header
@@ -100,10 +109,23 @@ class ImageDataModule(SplitDataModule):
         """The names of the classes, in the order of their ids. Asking reads the data."""
         return self.as_class_names(self._in_order(single_labels(self.rows)))
 
+    @cached_property
+    def white_level(self) -> int:
+        """The brightest value in the training images of more than 8 bits, which becomes 255."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            level = max(pool.map(brightest, _sources(self.rows[self.rows["split"] == "train"])), default=0)
+        if level:
+            rank_zero_info(f"Images of over 8 bits are scaled so that {level:,}, the brightest in training, is white.")
+        return level or FULL_WHITE
+
     @override
     def read_rows(self) -> pd.DataFrame:
         rows = self._read_source()
-        rows["content"] = rows["input"] if "image" not in rows else ""  # a table may list a file twice
+        if self.splitter.as_version_0_1:
+            rows["content"] = rows["input"] if "image" not in rows else ""
+        else:
+            rows["digest"] = self.content_digests(rows)
+            rows["content"] = rows["digest"].astype(str)
         rows["id"] = rows["id"].fillna(rows["input"]) if "id" in rows else rows["input"]
         if self.columns.group and (rows["group"] == "").all():
             raise DataError(
@@ -113,6 +135,7 @@ class ImageDataModule(SplitDataModule):
         rows = renamed(rows, partial(tidy_labels, similar=self.similar_labels))
         if not self.only_evaluates:
             self.columns.check_labels(rows)
+        self.say_conflicts(rows)
         if self.imbalance_factor is None:
             return rows
         return long_tailed(rows, self._in_order(rows["label"]), self.imbalance_factor, self.splitter)
@@ -124,8 +147,10 @@ class ImageDataModule(SplitDataModule):
             return _array_rows(image_arrays.read_npz(source))
         if source.is_dir() or source.suffix.lower() in SUFFIXES:
             return pd.DataFrame({"input": list(map(str, images_under(source) if source.is_dir() else [source]))})
-        names = self.columns.inputs(read_table(source, self.columns.header_names, self.encoding, self.header))
-        return _existing_files(names, source).to_frame("input")
+        rows = self.columns.unlabelled_rows(table := self.columns.read(source, self.encoding, self.header))
+        rows = rows if table.id_column(self.columns.id and table.find(self.columns.id)) else rows.drop(columns="id")
+        named = rows["input"][rows["input"].str.strip() != ""]
+        return rows.assign(input=files_named_in(named, source).reindex(rows.index, fill_value=""))
 
     @override
     def input_rows(self, inputs: list[Any]) -> pd.DataFrame:
@@ -139,18 +164,22 @@ class ImageDataModule(SplitDataModule):
         labels = None if split == "predict" else self.label_ids(rows)
         classes = [] if labels is None else self.served_class_names
         sources = _sources(rows)
+        has_training = "rows" in vars(self) and not self.only_evaluates
+        white = getattr(self.module, "white_level", None) or (self.white_level if has_training else FULL_WHITE)
         if isinstance(sources[0], np.ndarray):
-            return Images(sources, labels, classes)
+            return Images(sources, labels, classes, white=white)
         if (size := self.image_size or getattr(self.module, "image_size", None)) is None:
             raise ConfigurationError("The module has no `image_size` attribute. Give the DataModule `image_size=`.")
         cached = 3 * size**2 * len(sources) <= self.cache_gigabytes * 2**30
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Pillow releases the GIL
-            results = pool.map((lambda source: decode_image(source, size)) if cached else check_image, sources)
+            results = pool.map((lambda source: decode_image(source, size, white)) if cached else check_image, sources)
             decoded = list(tqdm(results, f"Reading the {split} images", len(sources), leave=False, delay=2))
-        return Images(decoded if cached else sources, labels, classes, size)
+        return Images(decoded if cached else sources, labels, classes, size, white)
 
     @override
     def content_digests(self, rows: pd.DataFrame) -> np.ndarray:
+        if "digest" in rows and rows["digest"].dtype == np.int64:
+            return rows["digest"].to_numpy()
         return digests(Path(own).read_bytes() if isinstance(own, str) else bytes(own) for own in _sources(rows))
 
     def examples_of_each_class(self, split: str, limit: int = 16) -> tuple[Tensor, list[int]]:
@@ -162,31 +191,29 @@ class ImageDataModule(SplitDataModule):
 
     def _read_source(self) -> pd.DataFrame:
         if self.only_evaluates:
-            return self.with_given_splits(None, self._read)
+            return self.read_parts({}, self._read)
         name = self.dataset_name
         if self.path is None and name is not None and not image_arrays.is_medmnist(name):
-            rows = _array_rows(image_arrays.digits()) if name == "digits" else self._read_hub(name)
-            return self.with_given_splits(rows, self._read)
+            if name == "digits":
+                return self.read_parts({"train": lambda: _array_rows(image_arrays.digits())}, self._read)
+            parts = hub_splits(name, self.hub_config, self.hub_splits, "vision")
+            return self.read_parts({s: partial(self._read_hub, part, f"{name}[{s}]") for s, part in parts}, self._read)
         source = image_arrays.medmnist_file(name, self.medmnist_size) if self.path is None and name else self.source()
         if "dermamnist" in f"{name} {source.name}".lower() and not (self.splitter.resplit or self.columns.group):
             self.note(image_arrays.DERMAMNIST_LEAK)
         return self.read_splits(self._read, split_folders(source) if source.is_dir() else {"train": source})
 
-    def _read_hub(self, name: str) -> pd.DataFrame:
-        parts = []
-        for split, part in hub_splits(name, self.hub_splits, "vision"):
-            rows, self._known_names = hub_images(part, self.columns, f"{name}[{split}]")
-            parts.append(rows.assign(split=split))
-        return pd.concat(parts)
+    def _read_hub(self, part: Any, source: str) -> pd.DataFrame:
+        rows, self._known_names = hub_images(part, self.columns, source)
+        return rows
 
     def _read(self, path: Path) -> pd.DataFrame:
         if path.is_dir():
             return read_class_folders(path)
         if path.suffix.lower() == ".npz":
             return self._read_npz(path)
-        table = read_table(path, self.columns.header_names, self.encoding, self.header)
-        rows = self.columns.labelled_rows(table, self.header)
-        return rows.assign(input=_existing_files(rows["input"], path))
+        rows = self.read_labelled_table(path, self.header)
+        return rows.assign(input=files_named_in(rows["input"], path))
 
     def _read_npz(self, path: Path) -> pd.DataFrame:
         rows = _array_rows(image_arrays.read_npz(path))
@@ -225,13 +252,3 @@ def _array_rows(arrays: image_arrays.Arrays) -> pd.DataFrame:
     if ((table := np.concatenate(labels)).sum(1) == 1).all():
         return rows.assign(label=table.argmax(1).astype(str))
     return with_label_sets(rows, sets_of_table(table, range(table.shape[1])))
-
-
-def _existing_files(names: pd.Series, table: Path) -> pd.Series:
-    paths = names.map(lambda name: str(table.parent / name.strip().replace("\\", "/")))
-    if len(missing := paths[~paths.map(lambda path: Path(path).is_file())]):
-        raise DataError(
-            f"{table}, line {missing.index[0]}: there is no file {missing.iloc[0]} ({len(missing)} are missing). "
-            "Paths are relative to the table."
-        )
-    return paths

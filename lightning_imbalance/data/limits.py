@@ -6,6 +6,7 @@ from zipfile import ZipFile
 from lightning_imbalance.errors import DataError
 
 MAX_LINE = 16_000_000  # characters
+MAX_UNPACKED_TEXT = 2**31  # characters
 MAX_SENTENCE = 100_000  # words
 MAX_SHEET_CELLS = 100_000_000
 MAX_UNPACKED_GIB = {".npz": 64, ".xlsx": 4}
@@ -13,13 +14,21 @@ MAX_UNPACKED_GIB = {".npz": 64, ".xlsx": 4}
 
 def split_lines(text: str, path: Path) -> list[str]:
     """Split at line feeds, and refuse a line that is too long."""
-    lines = text.split("\n")
-    if len(text) > MAX_LINE and len(longest := max(lines, key=len)) > MAX_LINE:
-        raise DataError(
-            f"{path}, line {lines.index(longest) + 1}: {len(longest):,} characters, where the limit is {MAX_LINE:,}. "
-            "Is this the right file?"
-        )
-    return lines
+    check_line_lengths(text, path)
+    return text.split("\n")
+
+
+def check_line_lengths(text: str, path: Path) -> None:
+    """Refuse a line that is too long."""
+    start = 0
+    while start + MAX_LINE < len(text):
+        if (last_break := text.rfind("\n", start, start + MAX_LINE + 1)) < 0:
+            length, number = len(text[start:].partition("\n")[0]), text.count("\n", 0, start) + 1
+            raise DataError(
+                f"{path}, line {number}: {length:,} characters, where the limit is {MAX_LINE:,}. "
+                "Is this the right file?"
+            )
+        start = last_break + 1
 
 
 def check_unpacked_size(path: Path, advice: str) -> None:

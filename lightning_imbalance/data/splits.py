@@ -30,7 +30,7 @@ class Splitter:
     resplit: bool = False
     overlap: Overlap = "drop"
     fold: tuple[int, int] | None = None
-    spreads_small_classes: bool = True  # over the folds. Runs of version 0.1 did not.
+    as_version_0_1: bool = False  # it neither spread small classes over the folds, nor knew identical images
 
     def __post_init__(self) -> None:
         check_choice("overlap", self.overlap, ("drop", "keep"))
@@ -54,14 +54,12 @@ class Splitter:
             rows = rows.assign(
                 split=self._assign(
                     rows,
-                    partial(
-                        _deal_fold, fold=self.fold, turns=itertools.count() if self.spreads_small_classes else None
-                    ),
+                    partial(_deal_fold, fold=self.fold, turns=None if self.as_version_0_1 else itertools.count()),
                 )
             )
         else:
             rows = rows.assign(split="train") if self.resplit else self._without_overlap(rows)
-        given = set(rows["split"])
+        given = set(rows["split"].unique())
         if "train" not in given:
             raise DataError("No training rows are left: each is in, or tied to a row in, validation or test.")
         test = 0.0 if "test" in given else self.test_fraction
@@ -78,7 +76,7 @@ class Splitter:
 
     def _without_overlap(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Check given splits. The copy in the later split stays, so that a given test set is scored whole."""
-        for column, what in (("content", "their input"), ("group", "a group")):
+        for column, what in (("content", "their input"), ("group", "a group")) * (rows["split"].nunique() > 1):
             rank = rows["split"].map({split: index for index, split in enumerate(SPLITS)})
             by_value = rank.groupby(rows[column])
             tied = rows[column] != ""
@@ -109,10 +107,12 @@ class Splitter:
         for places in pd.Series(shuffled).groupby(strata[shuffled]).indices.values():
             members = shuffled[places]
             assigned[members] = deal(sizes[members])
-        untrained = ~np.isin(labels, labels[assigned[bundles] == "train"])
-        assigned[bundles[untrained]] = "train"
+        is_trained = (assigned == "train")[bundles]
+        if (untrained := np.bincount(labels, is_trained)[labels] == 0).any():
+            assigned[bundles[untrained]] = "train"
+            is_trained = (assigned == "train")[bundles]
         splits = assigned[bundles]
-        if self.fold is None and len(small := np.setdiff1d(labels, labels[splits != "train"])):
+        if self.fold is None and len(small := np.flatnonzero(np.bincount(labels, ~is_trained) == 0)):
             rank_zero_info(f"Too small to split, so only in training: the class(es) {some_of(names[small])}.")
         return splits
 
@@ -126,6 +126,12 @@ class Splitter:
         assigned = np.array(splits, dtype=object)[stratify(counts, np.array(shares), np.random.default_rng(self.seed))]
         assigned[owners[~np.isin(ids, ids[assigned[owners] == "train"])]] = "train"
         return assigned[bundles]
+
+
+def conflicting(rows: pd.DataFrame) -> pd.DataFrame:
+    """Give the rows whose ``content`` also stands under another label."""
+    repeated = rows[rows["content"].duplicated(keep=False) & (rows["content"] != "")]
+    return repeated[repeated.groupby("content")["label"].transform("nunique") > 1].sort_values("content", kind="stable")
 
 
 def long_tailed(rows: pd.DataFrame, class_names: list[str], factor: float, splitter: Splitter) -> pd.DataFrame:
@@ -148,7 +154,7 @@ def _bundles(rows: pd.DataFrame) -> np.ndarray:
     firsts = []
     for column in ("content", "group"):
         codes = pd.factorize(rows[column])[0]
-        first_with_code = np.unique(codes, return_index=True)[1]
+        first_with_code = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))  # codes come in order
         firsts.append(np.where(rows[column] == "", everyone, first_with_code[codes]))
     ties = coo_array((np.ones(2 * len(rows)), (np.tile(everyone, 2), np.concatenate(firsts))), shape=(len(rows),) * 2)
     return connected_components(ties, directed=False)[1]

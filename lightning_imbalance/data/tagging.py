@@ -1,7 +1,9 @@
 """Sentences with one tag a word."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -10,17 +12,22 @@ from typing import Any, override
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import Dataset
 
 from lightning_imbalance.core.protocols import UNLABELLED
 from lightning_imbalance.data.base import SplitDataModule
 from lightning_imbalance.data.classes import SimilarLabels, class_ids, tidy_labels
 from lightning_imbalance.data.columns import Columns
-from lightning_imbalance.data.conll import read_conll
+from lightning_imbalance.data.files import format_of, json_records, read_text
 from lightning_imbalance.data.limits import MAX_SENTENCE
+from lightning_imbalance.data.readers.any_table import read_table
+from lightning_imbalance.data.readers.conll import Sentence, read_conll
+from lightning_imbalance.data.readers.json_table import JSON_SUFFIXES
+from lightning_imbalance.data.readers.tagged_json import read_tagged_records
+from lightning_imbalance.data.readers.word_rows import TAG_NAMES, WORD_NAMES, read_word_rows
 from lightning_imbalance.data.sentences import Sentences
-from lightning_imbalance.data.tables import JSON_SUFFIXES
-from lightning_imbalance.data.tagged_json import read_tagged_json
+from lightning_imbalance.data.tables import name_key
 from lightning_imbalance.data.text import comparable_text, read_texts
 from lightning_imbalance.data.tokens import check_vocabulary, tokenizer_for
 from lightning_imbalance.data.words import WordRule, as_bio, text_and_offsets
@@ -28,19 +35,20 @@ from lightning_imbalance.errors import ConfigurationError, DataError
 
 
 class TaggingDataModule(SplitDataModule):
-    """Tagged sentences from CoNLL columns or JSON Lines. Tags in IOB1, BIOES, BMES or BILOU are read as BIO.
+    """Tagged sentences from CoNLL columns, JSON Lines or a table. IOB1, BIOES, BMES and BILOU are read as BIO.
 
     Splits are stratified by each sentence's rarest span type, and identical sentences stay in one split.
 
     Args:
         path: See :class:`SplitDataModule`, which also has the arguments for splits and batches. For ``predict`` it is
             raw text: a text a line, or a table.
-        tag_column: The column of tags, counted from 0; or for JSON Lines their key. By default, the only one that fits.
+        tag_column: The column of tags, counted from 0; or their name or key. By default, the only one that fits.
         tag_names: The names of tags that JSON Lines gives as numbers.
         similar_labels: What to do with span types such as "PER" and "per".
         text_column: The column of raw text, for ``predict``.
         tokenizer: The name of a tokenizer. By default, the module's ``tokenizer`` is used.
         max_unknown: The share of training tokens that may be unknown to the tokenizer.
+        id_column: That of each raw text's id, if it is not called ``id``.
     """
 
     def __init__(
@@ -52,13 +60,14 @@ class TaggingDataModule(SplitDataModule):
         text_column: str | None = None,
         tokenizer: str | None = None,
         max_unknown: float = 0.2,
+        id_column: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
         self.tag_column = tag_column
         self.tag_names = tag_names
         self.similar_labels = similar_labels
-        self.columns = Columns("text", text_column)
+        self.columns = Columns("text", text_column, id=id_column)
         self.tokenizer_name = tokenizer
         self.max_unknown = max_unknown
 
@@ -78,14 +87,14 @@ class TaggingDataModule(SplitDataModule):
         return set().union(*rows["types"])
 
     @override
-    def train_counts(self) -> dict[str, int]:
-        """Count the training spans of each type."""
-        return dict(Counter(_types_of_spans(self.rows[self.rows["split"] == "train"])))
+    def count_labels(self, rows: pd.DataFrame) -> dict[str, int]:
+        """Count the spans of each type."""
+        return dict(Counter(_types_of_spans(rows)))
 
     @override
     def read_rows(self) -> pd.DataFrame:
         read = self._read_file
-        rows = self.with_given_splits(None, read) if self.only_evaluates else self.read_splits(read)
+        rows = self.read_parts({}, read) if self.only_evaluates else self.read_splits(read)
         spans = pd.Series(_types_of_spans(rows), dtype="string")
         if spans.empty:
             raise DataError(f"{self.path} has no spans: every tag is O.")
@@ -100,7 +109,7 @@ class TaggingDataModule(SplitDataModule):
     @override
     def read_inputs(self) -> pd.DataFrame:
         texts = read_texts(self.source(), self.columns, self.encoding, header=None)
-        return self.input_rows(texts["input"].tolist()).assign(id=texts["id"].to_numpy())
+        return self.input_rows(texts["input"].tolist()).join(texts.drop(columns="input").reset_index(drop=True))
 
     @override
     def input_rows(self, inputs: list[Any]) -> pd.DataFrame:
@@ -129,16 +138,7 @@ class TaggingDataModule(SplitDataModule):
         return dataset
 
     def _read_file(self, path: Path) -> pd.DataFrame:
-        column = self.tag_column
-        if path.suffix.lower() in JSON_SUFFIXES:
-            sentences = read_tagged_json(
-                path, self.encoding, column if isinstance(column, str) else None, self.tag_names
-            )
-        elif isinstance(column, str) and not column.removeprefix("-").isdigit():
-            raise ConfigurationError(f"For {path.name}, `tag_column` is a number counted from 0, not {column!r}.")
-        else:
-            sentences = read_conll(path, self.encoding, None if column is None else int(column))
-        rows = [(words, as_bio(tags), f"{path.name}:{line}") for line, words, tags in sentences]
+        rows = [(words, as_bio(tags), f"{path.name}:{line}") for line, words, tags in self._sentences(path)]
         if not rows:
             raise DataError(f"{path} holds no sentences.")
         words, _, where = max(rows, key=lambda row: len(row[0]))
@@ -148,6 +148,24 @@ class TaggingDataModule(SplitDataModule):
                 "Are the breaks between sentences missing?"
             )
         return pd.DataFrame(rows, columns=["words", "tags", "id"]).assign(split="", group="")
+
+    def _sentences(self, path: Path) -> Iterator[Sentence]:
+        column, suffix = self.tag_column, format_of(path)
+        name = column if isinstance(column, str) and not column.removeprefix("-").isdigit() else None
+        if suffix in JSON_SUFFIXES:
+            rank_zero_info(f"{path}: reads a sentence from each record.")
+            return read_tagged_records(json_records(path, self.encoding), path, name, self.tag_names)
+        text = "" if suffix in (".parquet", ".xlsx") else read_text(path, self.encoding)
+        titles = {name_key(cell) for cell in re.split(r'[\t,;"]', text[:1000].partition("\n")[0])}
+        if not text or (titles & {*WORD_NAMES} and titles & {*TAG_NAMES, name_key(name or "tag")}):
+            table = read_table(path, [*WORD_NAMES, *TAG_NAMES], self.encoding)
+            if not table.cells.iloc[0].map(pd.api.types.is_list_like).any():
+                return read_word_rows(table, name, self.tag_names)
+            records = enumerate(json.loads(table.cells.to_json(orient="records")), 1)
+            return read_tagged_records(records, path, name, self.tag_names)
+        if name is not None:
+            raise ConfigurationError(f"For {path.name}, `tag_column` is a number counted from 0, not {column!r}.")
+        return read_conll(text, path, None if column is None else int(column))
 
 
 def bio_tags(types: Iterable[str]) -> list[str]:

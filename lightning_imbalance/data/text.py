@@ -21,11 +21,11 @@ from lightning_imbalance.data.classes import (
 )
 from lightning_imbalance.data.columns import Columns, names_in
 from lightning_imbalance.data.datasets import TokenisedTexts
-from lightning_imbalance.data.hub import hub_splits, hub_table
+from lightning_imbalance.data.files import format_of
 from lightning_imbalance.data.label_sets import renamed
 from lightning_imbalance.data.limits import MAX_LINE
-from lightning_imbalance.data.pan import is_pan_problem, read_pan_problem
-from lightning_imbalance.data.tables import read_table
+from lightning_imbalance.data.readers.hub import hub_splits, hub_table
+from lightning_imbalance.data.readers.pan import is_pan_problem, read_pan_problem
 from lightning_imbalance.data.tokens import check_vocabulary, encode, tokenizer_for
 
 
@@ -37,6 +37,7 @@ class TextDataModule(SplitDataModule):
     Args:
         path: See :class:`SplitDataModule`, which also has the arguments for splits and batches.
         text_column: By default, found by its name or content. Without a header, columns are "0", "1" and so on.
+            Several are joined.
         label_column: Likewise.
         group_column: Rows that share a value here, such as a customer's id, stay in one split.
         header: Whether the table has a header, if that cannot be told.
@@ -46,6 +47,9 @@ class TextDataModule(SplitDataModule):
         dataset_splits: Maps ``train``, ``val`` and ``test`` to that data set's own splits.
         tokenizer: The name of a tokenizer. By default, the module's ``tokenizer`` is used.
         max_unknown: The share of training tokens that may be unknown to the tokenizer.
+        id_column: That of each row's id, if it is not called ``id``.
+        sheet: The sheet of an xlsx file, if several could be meant.
+        dataset_config: The Hugging Face data set's configuration.
         label_separator: What joins several labels in a cell, such as "|". Lists in JSON or Parquet need none. "none"
             says that each cell is one class, however it looks.
         label_columns: For multi-label data with a column of zeros and ones for each label, their names.
@@ -55,7 +59,7 @@ class TextDataModule(SplitDataModule):
     def __init__(
         self,
         path: str | Path | None = None,
-        text_column: str | None = None,
+        text_column: list[str] | str | None = None,
         label_column: str | None = None,
         group_column: str | None = None,
         header: bool | None = None,
@@ -68,18 +72,21 @@ class TextDataModule(SplitDataModule):
         label_separator: str | None = None,
         label_columns: list[str] | str | None = None,
         label_names: list[str] | None = None,
+        id_column: str | None = None,
+        sheet: str | None = None,
+        dataset_config: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(path, **kwargs)
         self.columns = Columns(
-            "text", text_column, label_column, group_column, label_separator, names_in(label_columns)
+            "text", text_column, label_column, group_column, label_separator, names_in(label_columns), id_column, sheet
         )
         self.label_names = label_names
         self.header = header
         self.similar_labels = similar_labels
         self.label_threshold = label_threshold
         self.hub_name = dataset
-        self.hub_splits = dataset_splits
+        self.hub_splits, self.hub_config = dataset_splits, dataset_config
         self.tokenizer_name = tokenizer
         self.max_unknown = max_unknown
 
@@ -87,11 +94,6 @@ class TextDataModule(SplitDataModule):
     def class_names(self) -> list[str]:  # type: ignore[override]
         """The names of the classes, in the order of their ids. Asking reads the data."""
         return self.as_class_names(ordered_names(self.labels_in(self.rows)))
-
-    @cached_property
-    def conflicts(self) -> pd.DataFrame:
-        """The rows whose text also stands under another label, with ``text``, ``label`` and ``where``."""
-        return _conflicts(self.rows)[["input", "label", "where"]].rename(columns={"input": "text"})
 
     @override
     def read_rows(self) -> pd.DataFrame:
@@ -105,16 +107,7 @@ class TextDataModule(SplitDataModule):
         if self.label_names is not None:
             rows = renamed(rows, partial(named, names=self.label_names))
         rows["content"] = comparable_text(rows["input"])
-        if not (conflicts := _conflicts(rows)).empty:
-            examples = conflicts.groupby("content", sort=False)
-            listed = "".join(
-                f"\n  {same['input'].iloc[0][:60]!r}: {', '.join(same['label'].unique())}"
-                for _, (_, same) in zip(range(3), examples, strict=False)
-            )
-            rank_zero_info(
-                f"{examples.ngroups} text(s) have conflicting labels, in {len(conflicts)} rows. The DataModule's "
-                f"`conflicts`, and conflicts.csv in a run's folder, list them all. For example:{listed}"
-            )
+        self.say_conflicts(rows)
         return rows
 
     @override
@@ -135,39 +128,33 @@ class TextDataModule(SplitDataModule):
         return TokenisedTexts(ids, lengths, labels, order, classes, tokenizer.pad_token_id or 0)
 
     def _read_source(self) -> pd.DataFrame:
+        read = partial(self.read_labelled_table, header=self.header)
         if self.only_evaluates:
-            return self.with_given_splits(None, self._read_file)
-        if self.path is None and self.hub_name is not None:
-            parts = [
-                self.columns.labelled_rows(hub_table(part, f"{self.hub_name}[{split}]"), True).assign(split=split)
-                for split, part in hub_splits(self.hub_name, self.hub_splits, "text")
-            ]
-            return self.with_given_splits(pd.concat(parts), self._read_file)
+            return self.read_parts({}, read)
+        if self.path is None and (name := self.hub_name) is not None:
+            parts = hub_splits(name, self.hub_config, self.hub_splits, "text")
+            tables = {split: hub_table(part, f"{name}[{split}]") for split, part in parts}
+            return self.read_parts(
+                {s: partial(self.columns.labelled_rows, own, True) for s, own in tables.items()}, read
+            )
         if is_pan_problem(source := self.source()):
-            return self.with_given_splits(read_pan_problem(source, self.encoding), self._read_file)
-        return self.read_splits(self._read_file)
-
-    def _read_file(self, path: Path) -> pd.DataFrame:
-        table = read_table(path, self.columns.header_names, self.encoding, self.header)
-        return self.columns.labelled_rows(table, self.header)
+            return self.read_parts({"train": partial(read_pan_problem, source, self.encoding)}, read)
+        return self.read_splits(read)
 
 
 def read_texts(path: Path, columns: Columns, encoding: str, header: bool | None) -> pd.DataFrame:
     """Read the ``id`` and ``input`` of unlabelled texts from a table, or from a file with one on each line."""
-    delimiters = "\t;,|" if path.suffix.lower() == ".csv" else "\t"  # elsewhere a comma is part of the text
-    table = read_table(path, columns.header_names, encoding, header, delimiters)
-    return pd.DataFrame({"id": table.ids(), "input": columns.inputs(table)})
+    delimiters = "\t;,|" if format_of(path) == ".csv" else "\t"  # elsewhere a comma is part of the text
+    return columns.unlabelled_rows(columns.read(path, encoding, header, delimiters))
 
 
 def comparable_text(texts: pd.Series) -> pd.Series:
     """Reduce texts to what counts when looking for duplicates: neither case nor spacing does."""
-    return pd.Series([" ".join(text.casefold().split()) for text in texts.tolist()], texts.index)
-
-
-def _conflicts(rows: pd.DataFrame) -> pd.DataFrame:
-    repeated = rows[rows["content"].duplicated(keep=False)]
-    conflicting = repeated[repeated.groupby("content")["label"].transform("nunique") > 1]
-    return conflicting.sort_values("content", kind="stable")
+    texts = texts.astype("str")
+    plain = texts.str.lower()
+    unusual = texts.str.contains(r"[^ -~]|  |^ | $")
+    plain[unusual] = [" ".join(text.casefold().split()) for text in texts[unusual].tolist()]
+    return plain
 
 
 def _report_cut_texts(tokenizer: Any, texts: list[str], lengths: Tensor, split: str) -> None:

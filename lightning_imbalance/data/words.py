@@ -1,7 +1,7 @@
 """Between raw text with character offsets, and words with one tag each."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import regex
@@ -9,8 +9,8 @@ import regex
 WordRule = Literal["words", "characters"]
 Span = tuple[int, int, str]
 
-_IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_LETTERS = rf"[\w--[{_IDEOGRAPHS}\p{{Variation_Selector}}\u200d]]+"
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTERS = rf"[\w--[{_UNSPACED}\p{{Variation_Selector}}\u200d]]+"
 _RULES = {
     "characters": regex.compile(r"(?=\S)\X"),
     "words": regex.compile(
@@ -20,7 +20,7 @@ _RULES = {
 
 
 def word_offsets(text: str, rule: WordRule) -> list[tuple[int, int]]:
-    """Find the words of a text. Under either rule, each Chinese character is a word.
+    """Find the words of a text. Under either rule, each character of a script without spaces is a word.
 
     Example:
         >>> text = "Ann's  1.5 km, 北京"
@@ -78,7 +78,12 @@ def spans_in_text(tags: Sequence[str], offsets: Sequence[tuple[int, int]]) -> li
 
 def tagged_words(text: str, spans: Sequence[Sequence[Any]] | None) -> tuple[list[str], list[str | None]]:
     """Split a text into words, with BIO tags for the spans at these character offsets. ``None`` gives no tags."""
-    offsets = word_offsets(text, "words")
+    edges = sorted({edge for start, end, _ in spans or () for edge in (start, end)})
+    offsets = [  # a span may end within a word
+        part
+        for first, last in word_offsets(text, "words")
+        for part in pairwise([first, *(edge for edge in edges if first < edge < last), last])
+    ]
     tags: list[str | None] = [None if spans is None else "O"] * len(offsets)
     for start, end, kind in spans or ():
         inside = [place for place, (first, last) in enumerate(offsets) if first < end and start < last]

@@ -11,7 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from lightning_imbalance.data.files import json_records
-from lightning_imbalance.data.image_files import upright_rgb
+from lightning_imbalance.data.readers.image_files import upright_rgb
 from lightning_imbalance.data.tables import cell_text
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.labelling.answers import SKIP, Answer

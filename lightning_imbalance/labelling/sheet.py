@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_imbalance.data.tables import read_table
+from lightning_imbalance.data.readers.any_table import read_table
 from lightning_imbalance.errors import DataError
 from lightning_imbalance.labelling.answers import NOTHING, SKIP, Answer
 from lightning_imbalance.labelling.items import Form, Item

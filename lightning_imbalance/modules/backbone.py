@@ -165,7 +165,8 @@ class BackboneModule(TaskModule):
         if self.is_adapted or (self.training and self._trains_adapters):
             return self._validated if trainer.validating else None  # a callback may read the validation data too
         if self._cache is None:
-            settings = self.describe()["preprocessing"], self.hparams["pooling"], getattr(self.encoder, "config", None)
+            steps = {key: own for key, own in self.describe()["preprocessing"].items() if key != "white_level"}
+            settings = steps, self.hparams["pooling"], getattr(self.encoder, "config", None)
             digest = model_digest(self._backbone_weights(), (self._architecture, settings))
             self._cache = FeatureCache(cache_folder() / "features.sqlite", digest, self.hparams["cache_gigabytes"])
         return self._cache

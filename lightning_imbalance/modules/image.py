@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_imbalance.core.modes import evaluating
+from lightning_imbalance.data.readers.image_files import FULL_WHITE
 from lightning_imbalance.errors import ConfigurationError, check_choice
 from lightning_imbalance.metrics import Scores
 from lightning_imbalance.metrics.pre_classifier import add_pre_classifier_scores
@@ -39,6 +40,8 @@ class ImageClassifier(Classifier):
         pooling: A timm model's ``own``, such as a ViT's class token; the mean of a ViT's ``patches``, which
             attention always uses; or ``both`` side by side, for a backbone that has a class token.
         backbone_source: Set by a checkpoint, so that loading one downloads nothing.
+        white_level: The value that becomes 255 in image files of more than 8 bits. By default, the training data's
+            brightest.
     """
 
     encoder: ImageEncoder
@@ -58,6 +61,7 @@ class ImageClassifier(Classifier):
         pre_classifier_weight: float = 0.3,
         pooling: Pooling = "own",
         backbone_source: dict[str, Any] | None = None,
+        white_level: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(class_names, **kwargs)
@@ -78,6 +82,21 @@ class ImageClassifier(Classifier):
         self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
         self.needs_class_counts |= attention == "fsa"
         self.choose_trained_weights(pretrained and isinstance(backbone, str) and backbone != "small")
+
+    @property
+    def white_level(self) -> int | None:
+        """The value that becomes 255 in image files of more than 8 bits."""
+        return self.hparams["white_level"]
+
+    @override
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self.hparams["white_level"] = self.white_level or getattr(self.trainer.datamodule, "white_level", None)  # type: ignore[attr-defined]
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.hparams["white_level"] = checkpoint.get("hyper_parameters", {}).get("white_level", FULL_WHITE)
 
     @override
     def encode(self, batch: Any) -> Tensor:
@@ -138,6 +157,7 @@ class ImageClassifier(Classifier):
             "size": self.image_size,
             "mean": self.encoder.mean,
             "std": self.encoder.std,
+            "white_level": self.white_level,
         }
         return {**super().describe(), "preprocessing": steps}
 

@@ -34,8 +34,10 @@ def read_csv(path: Path, text_columns: Iterable[str]) -> pd.DataFrame:
     return pd.read_csv(path, converters=dict.fromkeys(text_columns, as_written)).rename(columns=as_written)
 
 
-def write_csv(table: pd.DataFrame, target: Path | TextIO) -> None:
+def write_csv(table: pd.DataFrame, target: Path | TextIO, header: bool = True) -> None:
     """Write a table as UTF-8, with its text kept as text."""
     texts = {name: table[name].map(as_plain_text) for name in table.select_dtypes(exclude="number")}
     with drafted(target) if isinstance(target, Path) else nullcontext(target) as draft:
-        table.assign(**texts).rename(columns=as_plain_text).to_csv(draft, index=False, float_format="%.7g")
+        table.assign(**texts).rename(columns=as_plain_text).to_csv(
+            draft, header=header, index=False, float_format="%.7g"
+        )

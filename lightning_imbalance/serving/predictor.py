@@ -1,9 +1,11 @@
 """Labels new inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -49,7 +51,7 @@ class Predictor:
 
         Returns:
             For a classifier, each input's ``prediction``, the ``confidence`` in it, and all ``probabilities``.
-            A multi-label one has the list ``predictions`` in place of the first two.
+            A multi-label one has the list ``predictions`` in place of the first two. An empty text gets ``None``.
             For a tagger, each ``text`` and its ``spans``, with ``start``, ``end``, ``label`` and ``text``.
         """
         if isinstance(inputs, str | Path):
@@ -63,6 +65,11 @@ class Predictor:
 
     def records(self, data: SplitDataModule, prior: Mapping[str, float] | None = None) -> list[dict[str, Any]]:
         """Label a DataModule's ``inputs``, giving what :meth:`predict` does."""
+        if self.model.task != "SequenceTagger" and (empty := _is_empty(data)).any():
+            keys = ("predictions",) if self.model.multi_label else ("prediction", "confidence")
+            with _without(data, empty):
+                filled = iter(self.records(data, prior) if len(data.inputs) else ())
+            return [dict.fromkeys((*keys, "probabilities")) if is_empty else next(filled) for is_empty in empty]
         outputs, names = self._run(data, prior), self.model.class_names
         if getattr(self.model, "multi_label", False):
             sets = zip(sets_of_table(outputs["classes"].numpy(), names), outputs["probabilities"].tolist(), strict=True)
@@ -90,8 +97,13 @@ class Predictor:
 
     def table(self, data: SplitDataModule, prior: Mapping[str, float] | None = None) -> pd.DataFrame:
         """Classify a DataModule's ``inputs``, giving a row for each."""
-        outputs = self._run(data, prior)
-        return class_table(outputs["classes"], outputs["probabilities"], self.model.class_names)
+        empty, names = _is_empty(data), self.model.class_names
+        classes = torch.zeros((0, len(names)) if self.model.multi_label else 0, dtype=torch.long)
+        outputs = {"classes": classes, "probabilities": torch.zeros(0, len(names))}
+        with _without(data, empty):
+            outputs = self._run(data, prior) if len(data.inputs) else outputs
+        table = class_table(outputs["classes"], outputs["probabilities"], names)
+        return table.set_axis(np.flatnonzero(~empty)).reindex(range(len(empty)))
 
     def _run(self, data: SplitDataModule, prior: Mapping[str, float] | None) -> dict[str, torch.Tensor]:
         model, options = self.model, {} if prior is None else {"prior": self._shares(prior)}
@@ -110,3 +122,16 @@ class Predictor:
         if shares.keys() != set(names := self.model.class_names):
             raise ConfigurationError(f"The prior must give a share for each class, {some_of(names, 20)}, and no other.")
         return [shares[name] for name in names]
+
+
+def _is_empty(data: SplitDataModule) -> np.ndarray:
+    return np.array([isinstance(own, str) and not own.strip() for own in data.inputs["input"]], dtype=bool)
+
+
+@contextmanager
+def _without(data: SplitDataModule, left_out: np.ndarray) -> Iterator[None]:
+    everything, data.inputs = data.inputs, data.inputs[~left_out]
+    try:
+        yield
+    finally:
+        data.inputs = everything

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from lightning_imbalance import ImageDataModule, ImbalanceError
-from lightning_imbalance.data.image_files import decode_image
+from lightning_imbalance.data.readers.image_files import decode_image
 from tests import tiny
 
 

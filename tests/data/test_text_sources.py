@@ -48,8 +48,14 @@ def test_a_hugging_face_data_set():
     data = TextDataModule(dataset="hub", dataset_splits={"train": "train", "test": "validation"})
     assert data.rows["split"].value_counts().to_dict() == {"train": 36, "val": 4, "test": 3}
     assert data.rows[data.rows["split"] == "test"]["label"].tolist() == ["no", "yes", "yes"]
-    with pytest.raises(ImbalanceError, match=r"hub\[test\] has no row with both"):
-        TextDataModule(dataset="hub").read_rows()
+    data = TextDataModule(dataset="hub")
+    assert data.class_names == ["no", "yes"] and "test split is unlabelled" in data.notes[0]
+    Path("hub/README.md").write_text(
+        "---\nconfigs:\n- config_name: two\n  data_files:\n  - {split: train, path: train.parquet}\n"
+        "  - {split: test_a, path: test.parquet}\n  - {split: test_b, path: validation.parquet}\n---\n"
+    )
+    with pytest.raises(ImbalanceError, match=r"'test_a', 'test_b'\. Choose among them"):
+        TextDataModule(dataset="hub", dataset_config="two").read_rows()
 
 
 def test_a_pan_problem():

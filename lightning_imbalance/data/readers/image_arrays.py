@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_imbalance.data.files import SPLITS, cache_folder, split_named_by
 from lightning_imbalance.data.limits import check_unpacked_size
-from lightning_imbalance.data.tables import read_table
+from lightning_imbalance.data.readers.any_table import read_table
 from lightning_imbalance.errors import DataError, check_choice, some_of
 from lightning_imbalance.extras import require
 
@@ -61,8 +61,8 @@ def checked(images: np.ndarray, labels: np.ndarray, where: str) -> tuple[np.ndar
     if images.ndim != 4 or images.shape[3] not in (1, 3):
         kind = "3D volumes" if len(shape) > 3 and shape[3] > 4 else "not grey or RGB images"
         raise DataError(f"{where}_images is shaped {shape}: these are {kind}. Only 2D grey and RGB are supported.")
-    if images.dtype != np.uint8:
-        raise DataError(f"{where}_images is {images.dtype}. Scale the pixels to 0-255 and save them as uint8.")
+    if images.dtype not in (np.uint8, np.uint16):
+        raise DataError(f"{where}_images is {images.dtype}. Save the pixels as uint8 or uint16.")
     if len(labels) != len(images):
         raise DataError(f"{where}_labels has {len(labels)} rows for {len(images)} images.")
     if labels.size != len(labels):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_imbalance.data.columns import Columns
 from lightning_imbalance.data.files import split_named_by
@@ -13,16 +14,19 @@ from lightning_imbalance.errors import DataError, some_of
 from lightning_imbalance.extras import require
 
 
-def hub_splits(name: str, splits: dict[str, str] | None, extra: str) -> Iterator[tuple[str, Any]]:
+def hub_splits(name: str, config: str | None, splits: dict[str, str] | None, extra: str) -> Iterator[tuple[str, Any]]:
     """Load a data set and give each of our splits with its part. ``splits`` maps ours to the data set's own."""
     datasets = require("datasets", extra)
     try:
-        parts = datasets.load_dataset(name)
+        parts = datasets.load_dataset(name, config)
     except (OSError, ValueError, RuntimeError) as error:
         raise DataError(f"Could not load the Hugging Face data set {name!r}: {error}") from error
-    splits = splits or {ours: theirs for theirs in parts if (ours := split_named_by(theirs))}
-    if "train" not in splits or set(splits.values()) - set(parts):
+    named = [(ours, theirs) for theirs in parts if (ours := split_named_by(theirs))]
+    is_ambiguous, splits = not splits and len(dict(named)) < len(named), splits or dict(named)
+    if is_ambiguous or "train" not in splits or set(splits.values()) - set(parts):
         raise DataError(f"{name!r} has the splits {some_of(parts)}. Choose among them with --data.dataset_splits.")
+    if left := [theirs for theirs in parts if theirs not in splits.values()]:
+        rank_zero_info(f"{name}: leaves the split(s) {some_of(left)}.")
     for ours, theirs in splits.items():
         yield ours, parts[theirs]
 
@@ -43,7 +47,7 @@ def hub_images(part: Any, columns: Columns, source: str) -> tuple[pd.DataFrame, 
     pictures = [name for name, feature in part.features.items() if type(feature).__name__ == "Image"]
     if len(pictures) != 1 and columns.input not in pictures:
         raise DataError(f"{source} has {len(pictures)} image columns. Name one with --data.path_column.")
-    table, picture = hub_table(part, source), columns.input or pictures[0]
+    table, picture = hub_table(part, source), str(columns.input or pictures[0])
     encoded = table.cells[picture].map(lambda cell: cell["bytes"] or cell["path"])
     table.cells[picture] = f"{source}:" + table.cells.index.astype(str)
     rows = replace(columns, input=picture).labelled_rows(table, header=True)
