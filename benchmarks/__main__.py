@@ -9,7 +9,21 @@ import torch
 from benchmarks.timing import quieten
 from lightning_imbalance.cli.hardware import has_native_bfloat16
 
-SUITES = ("sampling", "overhead", "rebalance", "no_harm", "crf", "training", "pool", "features", "command", "profiles")
+SUITES = (
+    "sampling",
+    "overhead",
+    "rebalance",
+    "no_harm",
+    "crf",
+    "training",
+    "pool",
+    "features",
+    "reading",
+    "rounds",
+    "loops",
+    "command",
+    "profiles",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -17,6 +17,7 @@ __lazy_modules__ = [
     "lightning_imbalance.callbacks.wandb_report",
     "lightning_imbalance.cli.compare",
     "lightning_imbalance.core.protocols",
+    "lightning_imbalance.core.sampler",
     "lightning_imbalance.data.image",
     "lightning_imbalance.data.tagging",
     "lightning_imbalance.data.text",
@@ -45,6 +46,7 @@ from lightning_imbalance.callbacks.sampling.weighted_sampling import WeightedSam
 from lightning_imbalance.callbacks.wandb_report import WandbReport
 from lightning_imbalance.cli.compare import compare
 from lightning_imbalance.core.protocols import BatchScores
+from lightning_imbalance.core.sampler import RebalancedSampler
 from lightning_imbalance.data.image import ImageDataModule
 from lightning_imbalance.data.tagging import TaggingDataModule
 from lightning_imbalance.data.text import TextDataModule
@@ -74,6 +76,7 @@ __all__ = [
     "PredictionHistory",
     "Predictor",
     "Rebalance",
+    "RebalancedSampler",
     "RecencyBias",
     "SelectionPressure",
     "SequenceTagger",

@@ -57,3 +57,11 @@ def test_links(page):
 def test_the_page_on_several_labels():
     scope = run_blocks("multi-label.md", {})
     assert scope["decisions"][scope["y"][:, 2] == 1, 2].float().mean() > 0.3
+
+
+def test_the_page_on_other_loops():
+    scope = run_blocks("any-loop.md", {})
+    y = torch.arange(6000) % 3
+    x = torch.randn(6000, 3) + 2 * torch.eye(3)[y]
+    for logits in (scope["plain"](x), scope["with_fabric"](x), scope["with_trainer"](x)["logits"]):
+        assert (logits.argmax(1) == y).float().mean() > 0.84  # the best possible is 0.866

@@ -5,9 +5,10 @@ import socket
 import pytest
 import torch
 
+import lightning_imbalance as li
 from tests import tiny, two_ranks
 from tests.sampling.resuming import assert_same_ending, plain
-from tests.sampling.toys import METHODS, assert_followed
+from tests.sampling.toys import METHODS, Y, assert_followed
 
 
 def saved_results():
@@ -37,6 +38,15 @@ def test_two_processes(encoder, subtests):
         for key in (("sets", "sabi"), ("sets", "rebalance")):
             assert_same_ending(*ranks[0][key])
             assert plain(ranks[0][key][1][1]) == plain(ranks[1][key][1][1])
+    with subtests.test("a batch sampler's batches, a stream's counts and the plain sampler's draws are shared out"):
+        (first, first_state), (second, second_state) = (results["grouped"] for results in ranks)
+        assert first_state == second_state and len(first) == len(second) and first != second
+        assert ranks[0]["stream"] == ranks[1]["stream"] and ranks[0]["stream"][0] == [2 * 40, 2 * 15, 2 * 5]
+        assert [*ranks[0]["sampler"], *ranks[1]["sampler"]] == [
+            *(whole := [*li.RebalancedSampler(Y)])[::2],
+            *whole[1::2],
+            whole[0],
+        ]
     with subtests.test("scores equal one device's"):
         assert all(data.rows["split"].eq("test").sum() % 2 for _, data in two_ranks.tasks(encoder))
         assert ranks[0]["evaluated"] == [pytest.approx(scores, abs=1e-5) for scores in two_ranks.evaluate(encoder)]

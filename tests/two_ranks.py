@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import lightning_imbalance as li
 from tests import tiny
 from tests.label_sets import toys as multi_label
-from tests.sampling import resuming
+from tests.sampling import loaders, resuming
 from tests.sampling.toys import METHODS, Toy, X, Y, fit, loader
 
 RESUMED = ("end-3", "step-4-1", "step-1-3")
@@ -98,6 +98,9 @@ def everything(encoder, ddp):
             multi_label.run(method, seed=9, ckpt_path=f"sets-{method}/step-2-1.ckpt", **ddp),
             unbroken,
         )
+    results["grouped"] = loaders.grouped_run("sabi", loaders.by_tokens, **ddp)
+    results["stream"] = loaders.streamed_run(**ddp)
+    results["sampler"] = list(li.RebalancedSampler(Y))
     results["adapted"] = adapted(encoder, **ddp)
     results["rebalanced"] = rebalanced_with_fixed_weights(encoder, **ddp)
     try:

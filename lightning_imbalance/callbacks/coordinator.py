@@ -16,6 +16,7 @@ from lightning_imbalance.callbacks.run import Run, methods_of
 from lightning_imbalance.core.adapter import GivesAdapter, ModelAdapter
 from lightning_imbalance.core.labels import content_digest
 from lightning_imbalance.core.plan import SamplingPlan
+from lightning_imbalance.core.stream_plan import StreamPlan
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.integration import fit_loop, rounds
 from lightning_imbalance.integration.inspection import labels_of_the_loss
@@ -70,12 +71,18 @@ class Coordinator(PortableCallback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         run = self.run
+        if isinstance(run.plan, StreamPlan):
+            self._start()  # no planned loader has
+            if (labels := run.adapter.labels_in(run.loading.named.part_of(batch))) is not None:
+                run.plan.count(labels)
         leaves_warmup = run.plan.probabilities is not None and run.epochs_done and not run.progress.weighted_batches
         if leaves_warmup and run.parts["sampler"].rebalances:  # the model now learns other shares than validation has
             rounds.forget_losses(trainer)
         run.seed_at("step", batch_idx)
         if self._recorder is not None:
-            self._recorder.before_step(batch, batch_idx, run.predictions)
+            self._recorder.before_step(
+                run.loading.named.part_of(batch), batch_idx % run.plan.num_batches, run.predictions
+            )
 
     @override
     def on_train_batch_end(
@@ -85,11 +92,12 @@ class Coordinator(PortableCallback):
         run.progress.batches = batch_idx + 1
         run.progress.weighted_batches += run.plan.probabilities is not None
         if self._recorder is not None and batch is not None:
-            self._recorder.after_step(batch, outputs, batch_idx, run.predictions)
+            self._recorder.after_step(batch, outputs, batch_idx % run.plan.num_batches, run.predictions)
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fitting and not trainer.sanity_checking:
+            self._settle_counts()
             self.run.seed_at("validation", self.run.progress.batches)
 
     @override
@@ -101,6 +109,7 @@ class Coordinator(PortableCallback):
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settle_counts()
         if fit_loop.epoch_is_complete(trainer):  # one that was cut short may be taken up again
             self._close_epoch()
 
@@ -139,6 +148,7 @@ class Coordinator(PortableCallback):
         run = self.run
         if self._fitting:
             self._save_predictions()
+            self._settle_counts()
         if run.loading.plan is not None:
             run.progress.layout = [run.plan.sharding.batch_size, run.plan.sharding.world_size]
         return versioned(methods=_method_names(run.trainer), progress=asdict(run.progress))
@@ -163,7 +173,10 @@ class Coordinator(PortableCallback):
                 part.connect(run)
             if earlier is None or trainer.global_step == 0 or run.module is not earlier.module:
                 self._start_afresh()
-            run.loading = PlannedLoading(trainer, run.given("labels"), self._adopt, self._start)
+            streams = all(part.takes_streams for part in run.parts.values())
+            run.loading = PlannedLoading(
+                trainer, run.given("labels"), self._adopt, self._start, run.given("loader"), streams
+            )
             run.until_fit_ends.enter_context(run.loading.in_force())
         except BaseException:
             run.until_fit_ends.close()
@@ -182,7 +195,8 @@ class Coordinator(PortableCallback):
 
     def _adopt(self, plan: SamplingPlan, loader: DataLoader) -> None:
         run = self.run
-        labels, content = run.loading.digest, content_digest(loader.dataset, plan.available.rows)
+        labels = run.loading.digest
+        content = None if isinstance(plan, StreamPlan) else content_digest(loader.dataset, plan.available.rows)
         if self._resuming:
             run.progress.check_resumable(labels, content, plan.sharding)
         elif run.progress.has_other_data(labels, content):
@@ -203,6 +217,10 @@ class Coordinator(PortableCallback):
         run.has_started = True
         if not self._knows_module:
             self._learn_module()
+        if isinstance(run.plan, StreamPlan):
+            run.plan.begin(
+                max(run.adapter.width, 2, run.plan.examples.width), run.progress.stream_counts, run.module.device
+            )
         run.plan_epoch()
         run.share_class_counts()
         for part in run.parts.values():
@@ -232,6 +250,13 @@ class Coordinator(PortableCallback):
             run.progress.close_epoch()
             run.recorded = None
             run.plan_epoch()
+
+    def _settle_counts(self) -> None:
+        run = self.run
+        if isinstance(plan := run.loading.plan, StreamPlan) and run.has_started:
+            plan.settle(run.trainer.strategy.reduce(plan.uncounted.clone(), reduce_op="sum"))
+            run.progress.stream_counts = plan.counts.cpu()
+            run.share_class_counts()
 
     def _save_predictions(self) -> None:
         if (recorded := self.run.recorded) is not None:

@@ -5,6 +5,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.core.adapter import ModelAdapter
+from lightning_imbalance.core.stream_plan import StreamPlan
 from lightning_imbalance.core.targets import Targets
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.integration.inspection import Inspection
@@ -13,7 +14,9 @@ from lightning_imbalance.integration.inspection import Inspection
 def inspect_module(run: Run) -> ModelAdapter:
     """Give the adapter of a module that has none of its own, or refuse the module."""
     targets, labels_given = run.plan.available, run.given("labels") is not None
-    inspection = Inspection(run.trainer, run.loading.planned, run.plan, run.given("logits"))
+    inspection = Inspection(
+        run.trainer, run.loading.planned, run.plan, run.given("logits"), run.loading.named.whole_batch
+    )
     adapter = inspection.adapter
     inspection.find_training_logits()
     if targets.are_tags:
@@ -25,6 +28,8 @@ def inspect_module(run: Run) -> ModelAdapter:
             raise ConfigurationError(_unproved(inspection, "decision" in run.needs)) from inspection.failure
     if weights is not None:
         adapter.loss_weights = _checked(weights, len(targets.class_counts))
+    elif isinstance(run.plan, StreamPlan):
+        adapter.loss_weights = _for_all_classes(adapter, targets)
     if "scoring" in run.needs:
         inspection.find_head()
     if "decision" in run.needs and not (adapter.biases or inspection.last_layer_moves_logits()):
@@ -47,6 +52,7 @@ def announce(run: Run) -> None:
         where += ", renumbered as the loss receives them" if adapter.label_map is not None else ""
         kind, least = "labels, any number a row," if adapter.multi_label else "classes", counts[counts > 0].min()
         sizes = f"{int((counts > 0).sum()):,} {kind} of {int(least):,} to {int(counts.max()):,} rows"
+        sizes = "counted as they pass" if isinstance(run.plan, StreamPlan) else sizes
         rank_zero_info(f"Labels: {where}; {sizes}. {_loss_in_words(adapter)}")
     if (source := adapter.training_logits) is not None and run.needs - {"labels"}:
         head = f", whose head is {adapter.heads[0]!r}" if adapter.heads else ""
@@ -66,6 +72,15 @@ def _checked(weights: list[float], num_classes: int) -> torch.Tensor:
     if len(checked) < num_classes or not ((checked > 0) & checked.isfinite()).all():
         raise ConfigurationError(f"`loss_weights` needs a number above 0 for each of the {num_classes} classes.")
     return checked
+
+
+def _for_all_classes(adapter: ModelAdapter, first: Targets) -> torch.Tensor | None:
+    """A stream's first rows may lack some classes, whose weights then cannot be measured."""
+    if adapter.weight_ratio > 1 and int((first.class_counts > 0).sum()) < max(adapter.width, 2):
+        raise ConfigurationError(
+            "The loss has class weights, and the stream's first rows lack some classes. Pass `loss_weights=`."
+        )
+    return adapter.loss_weights if adapter.weight_ratio > 1 else torch.ones(max(adapter.width, 2))
 
 
 def _has_one_class(targets: Targets) -> bool:

@@ -48,10 +48,12 @@ class Part(Method):
     Attributes:
         role: The job. A Trainer has at most one part for each.
         saved: The attributes that go into a checkpoint. They must be tensors or plain Python values.
+        takes_streams: Whether it can do without row ids.
     """
 
     role: ClassVar[str]
     saved: ClassVar[tuple[str, ...]] = ()
+    takes_streams: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.reset()

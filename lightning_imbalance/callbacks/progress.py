@@ -26,6 +26,7 @@ class Progress:
         weights_are_final: Whether an active round has ended with its best weights, which hold their decision.
         predictions: The open epoch's predictions.
         validated: The metrics of the open epoch's latest validation, which Lightning does not save.
+        stream_counts: The labels that a stream has brought so far.
     """
 
     seeds: list[int] = field(default_factory=list)
@@ -42,6 +43,7 @@ class Progress:
     weights_are_final: bool = False
     predictions: dict[str, Any] | None = None
     validated: dict[str, float] = field(default_factory=dict)
+    stream_counts: Any = None
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> "Progress":

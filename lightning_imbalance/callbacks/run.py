@@ -92,7 +92,7 @@ class Run:
         """Those of the open epoch."""
         if self.recorded is None:
             plan = self.plan
-            self.recorded = EpochPredictions(plan.examples, plan.order, plan.sharding, "confidence" in self.needs)
+            self.recorded = EpochPredictions(plan.examples, plan.order, plan.layout, "confidence" in self.needs)
             if self.progress.predictions is not None:
                 self.recorded.load_state_dict(self.progress.predictions)
         return self.recorded

@@ -1,12 +1,16 @@
 """The plan of a run: which examples, with which probabilities, and the epoch drawn from them."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
+from typing import override
 
 import torch
 from torch import Tensor
 
+from lightning_imbalance.core.grouping import Grouping
 from lightning_imbalance.core.seeding import seeded_generator
 from lightning_imbalance.core.targets import Targets
+from lightning_imbalance.functional.ragged import concatenated_ranges
 from lightning_imbalance.functional.sampling import systematic_draw
 
 
@@ -39,6 +43,34 @@ class Sharding:
         """Count the examples in this rank's batch."""
         return len(range(padded_size)[self.batch(index)])
 
+    def places(self, indices: Tensor, sizes: Tensor) -> Tensor:
+        """Locate the examples of several of this rank's batches in the padded list."""
+        return concatenated_ranges(indices * self.batch_size, sizes).mul_(self.world_size).add_(self.rank)
+
+    def drawn_by(self, batches: int) -> int:
+        """Count the examples in the first batches of all ranks."""
+        return batches * self.batch_size * self.world_size
+
+
+@dataclass(frozen=True)
+class UnevenSharding(Sharding):
+    """Deals batches of any size to the ranks in turn. ``edges`` has the start of each, and the end of the last."""
+
+    edges: Tensor = field(default_factory=lambda: torch.zeros(1))
+
+    @override
+    def batch(self, index: int) -> slice:
+        place = index * self.world_size + self.rank
+        return slice(int(self.edges[place]), int(self.edges[place + 1]))
+
+    @override
+    def places(self, indices: Tensor, sizes: Tensor) -> Tensor:
+        return concatenated_ranges(self.edges[indices * self.world_size + self.rank], sizes)
+
+    @override
+    def drawn_by(self, batches: int) -> int:
+        return int(self.edges[min(batches * self.world_size, len(self.edges) - 1)])
+
 
 class SamplingPlan:
     """What the training loader follows. Every rank holds an equal one.
@@ -52,6 +84,7 @@ class SamplingPlan:
         probabilities: One for each of ``examples``, or ``None`` for plain shuffling.
         epoch: The number of epochs closed so far in this round.
         fewest_batches: An epoch repeats its examples until each rank has this many batches.
+        grouping: The user's way of forming batches, if they have one.
     """
 
     def __init__(self, available: Targets, sharding: Sharding, draws_per_example: float, seed: int = 0) -> None:
@@ -62,7 +95,9 @@ class SamplingPlan:
         self.probabilities: Tensor | None = None
         self.epoch = self.fewest_batches = 0
         self._draws_per_example = draws_per_example
+        self.grouping: Grouping | None = None
         self._order: Tensor | None = None
+        self._edges: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -73,7 +108,16 @@ class SamplingPlan:
     @property
     def num_batches(self) -> int:
         """The batches in an epoch, on each rank."""
+        if self.grouping is not None:  # as many as without us, so that a schedule can count on it
+            return math.ceil(self.grouping.num_batches * self.size / len(self.available) / self.sharding.world_size)
         return self.sharding.num_batches(self.size)
+
+    @property
+    def layout(self) -> Sharding:
+        """How this epoch's :attr:`order` is cut into batches."""
+        if self.grouping is None or not len(self.order) or self._edges is None:
+            return self.sharding
+        return UnevenSharding(**vars(self.sharding), edges=self._edges)
 
     @property
     def order(self) -> Tensor:
@@ -88,8 +132,16 @@ class SamplingPlan:
                 order = shuffled[systematic_draw(torch.ones(len(shuffled)), self.size, generator)]
             else:
                 order = systematic_draw(self.probabilities, self.size, generator)
-            self._order = self.sharding.pad(order)
+            self._order = self.sharding.pad(order) if self.grouping is None else self._grouped(order, generator)
         return self._order
+
+    def _grouped(self, order: Tensor, generator: torch.Generator) -> Tensor:
+        assert self.grouping is not None
+        count = self.num_batches * self.sharding.world_size
+        batches = self.grouping.group(self.examples.rows_of(order), count, generator)
+        self._edges = torch.tensor([0, *map(len, batches)]).cumsum(0)
+        rows, places = self.examples.rows.sort()
+        return places[torch.searchsorted(rows, torch.cat(batches))]
 
     def begin_epoch(self, epoch: int, probabilities: Tensor | None) -> None:
         """Set what the next draw depends on."""
@@ -105,7 +157,7 @@ class SamplingPlan:
 
     def batch(self, index: int) -> Targets:
         """Give the examples of this rank's batch in this epoch."""
-        return self.examples.select(self.order[self.sharding.batch(index)])
+        return self.examples.select(self.order[self.layout.batch(index)])
 
     def expected_draws(self) -> Tensor:
         """Count the draws that each class can expect in this epoch."""
@@ -124,5 +176,5 @@ class SamplingPlan:
 
     def draws_per_class(self, batches: int) -> Tensor:
         """Count the draws of each class in this epoch's first ``batches`` batches, over all ranks."""
-        drawn = self.order[: batches * self.sharding.batch_size * self.sharding.world_size]
+        drawn = self.order[: self.layout.drawn_by(batches)]
         return self.examples.count_classes(torch.bincount(drawn, minlength=len(self.examples)).double()).long()

@@ -87,8 +87,8 @@ class _FailsWhenUsed:
 def forget_training_loader(trainer: Trainer, planned: Any, original: Any) -> None:
     """Make ``trainer.train_dataloader`` the user's own again."""
     combined = trainer.fit_loop._combined_loader
-    if combined is not None and combined.flattened[0] is planned:
-        combined.flattened = [original]
+    if combined is not None:
+        combined.flattened = [original if own is planned else own for own in combined.flattened]
 
 
 def load_training_loader(trainer: Trainer) -> None:

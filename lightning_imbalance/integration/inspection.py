@@ -52,14 +52,21 @@ class Inspection:
         loader: Its training loader.
         plan: That loader's plan, with the labels as convention finds them.
         logits: The user's way to the logits, if given.
+        whole_batch: Puts any other loaders' batches around one of this loader's.
 
     Attributes:
         failure: What a trial step raised, if one did.
     """
 
     def __init__(
-        self, trainer: Trainer, loader: PlannedLoader, plan: SamplingPlan, logits: str | LogitsExtractor | None
+        self,
+        trainer: Trainer,
+        loader: PlannedLoader,
+        plan: SamplingPlan,
+        logits: str | LogitsExtractor | None,
+        whole_batch: Callable[[Any], Any],
     ) -> None:
+        self._whole_batch = whole_batch
         self.adapter = ModelAdapter(multi_label=plan.available.are_sets)
         self.failure: Exception | None = None
         self._trainer, self._module = trainer, trainer.lightning_module
@@ -238,7 +245,7 @@ class Inspection:
         for index in (1, 0):  # a step may skip some batches
             try:
                 with trial(self._trainer, training=True):
-                    loss, logits = self._run_step(self._on_device(self._load(examples)), index)
+                    loss, logits = self._run_step(self._on_device(self._whole_batch(self._load(examples))), index)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the user's code, or a made-up tensor that does not suit it

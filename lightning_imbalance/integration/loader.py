@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -18,9 +17,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_imbalance.core.grouping import groups_rows
 from lightning_imbalance.core.labels import read_targets
 from lightning_imbalance.core.plan import SamplingPlan
 from lightning_imbalance.core.protocols import UNLABELLED
+from lightning_imbalance.core.sampler import RebalancedSampler
 from lightning_imbalance.core.seeding import SeededRows, derive_seed, generators_restored, seed_globals
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.ragged import length_mask
@@ -29,21 +30,16 @@ from lightning_imbalance.functional.ragged import length_mask
 def single_loader(loaders: Any) -> DataLoader:
     """Check that the training data is one DataLoader whose batches we can choose."""
     if not isinstance(loaders, DataLoader):
-        several = isinstance(loaders, list | tuple | dict) or hasattr(loaders, "flattened")
-        raise ConfigurationError(
-            "Several training loaders cannot follow one sampling plan. Join their data sets with ConcatDataset and "
-            "pass a single DataLoader."
-            if several
-            else f"The training data is a {type(loaders).__name__}. Wrap a map-style data set in a DataLoader."
-        )
+        raise ConfigurationError(f"The training data is a {type(loaders).__name__}. Wrap a data set in a DataLoader.")
     if isinstance(loaders.dataset, IterableDataset):
         raise ConfigurationError(
-            "An IterableDataset cannot be sampled by row. Use a map-style data set, with __getitem__ and __len__."
+            "This method needs row ids, which an IterableDataset lacks. Use `Rebalance()` by itself, or a map-style "
+            "data set, with __getitem__ and __len__."
         )
-    if type(loaders.batch_sampler) is not BatchSampler:
+    if loaders.batch_sampler is None:
         raise ConfigurationError(
-            "The training loader has a custom batch sampler or batch_size=None, but the callback has to form the "
-            "batches. Remove `batch_sampler=` and give `batch_size=`."
+            "The training loader has batch_size=None, so the rows of a batch cannot be chosen. Give `batch_size=` or "
+            "`batch_sampler=`."
         )
     return loaders
 
@@ -63,7 +59,11 @@ def rows_and_draws(sampler: Any) -> tuple[Tensor, int]:
     if kind is SubsetRandomSampler or isinstance(sampler, list | tuple | range | np.ndarray | Tensor):
         indices = sampler.indices if kind is SubsetRandomSampler else sampler
         return torch.tensor(np.asarray(indices)).long().sort().values, len(indices)
-    cause = "sets sampling weights too" if isinstance(sampler, WeightedRandomSampler) else "would be ignored"
+    cause = (
+        "sets sampling weights too"
+        if isinstance(sampler, WeightedRandomSampler | RebalancedSampler)
+        else "would be ignored"
+    )
     raise ConfigurationError(
         f"The training loader's {kind.__name__} {cause}, because the callback chooses the rows. Remove `sampler=`; "
         "to train on part of the data set, use a Subset or a SubsetRandomSampler."
@@ -77,9 +77,11 @@ def class_counts_of(loaders: Any) -> tuple[Tensor, Tensor] | None:
     """
     try:
         loader = single_loader(loaders)
+        if groups_rows(loader.batch_sampler):
+            return None
         sampler = sampler_of(loader)
         sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # under DDP, Lightning wraps it
-        weighted = isinstance(sampler, WeightedRandomSampler)
+        weighted = isinstance(sampler, WeightedRandomSampler | RebalancedSampler)
         rows = torch.arange(len(sampler.weights)) if weighted else rows_and_draws(sampler)[0]
     except ConfigurationError:
         return None
@@ -176,7 +178,7 @@ class PlannedLoader:
                 loader._iterator = None
 
     def _remaining_batches(self) -> Iterator[tuple[list[int], int]]:
-        plan, sharding = self._plan, self._plan.sharding
+        plan, sharding = self._plan, self._plan.layout
         rows = plan.examples.rows_of(plan.order).numpy()
         for index in range(self._first, len(self)):
             yield rows[sharding.batch(index)].tolist(), derive_seed(plan.seed, "load", plan.epoch, index, sharding.rank)

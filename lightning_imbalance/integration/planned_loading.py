@@ -8,11 +8,15 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from lightning_imbalance.core.grouping import Grouping, groups_rows
 from lightning_imbalance.core.labels import Labels, labels_digest, read_targets
 from lightning_imbalance.core.plan import SamplingPlan, Sharding
+from lightning_imbalance.core.stream_plan import StreamPlan
 from lightning_imbalance.errors import ConfigurationError, DataError
 from lightning_imbalance.integration import fit_loop
 from lightning_imbalance.integration.loader import PlannedLoader, rows_and_draws, sampler_of, single_loader
+from lightning_imbalance.integration.several_loaders import NamedLoader
+from lightning_imbalance.integration.streams import is_stream, look_ahead
 
 
 class PlannedLoading:
@@ -23,11 +27,16 @@ class PlannedLoading:
         labels: The user's labels for the data set, if given.
         adopt: Called with each new plan and the user's loader, before the plan's first draw.
         before_epoch: Called when Lightning asks for an epoch's first batch, and may still change the draw.
+        name: That of the loader to replace, among several.
+        takes_streams: Whether the methods can do without row ids. A stream stays as it is.
 
     Attributes:
         plan: ``None`` until Lightning asks for a loader. Set it to ``None`` to have it made anew.
         digest: Identifies the rows and their labels, as they were read.
+        named: The latest loader, with any others around it.
     """
+
+    named: NamedLoader
 
     def __init__(
         self,
@@ -35,6 +44,8 @@ class PlannedLoading:
         labels: Labels | None,
         adopt: Callable[[SamplingPlan, DataLoader], None],
         before_epoch: Callable[[], None],
+        name: str | int | None = None,
+        takes_streams: bool = False,
     ) -> None:
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             raise ConfigurationError(
@@ -42,7 +53,7 @@ class PlannedLoading:
             )
         self.plan: SamplingPlan | None = None
         self._trainer = trainer
-        self._labels = labels
+        self._labels, self._name, self._takes_streams = labels, name, takes_streams
         self._adopt, self._before_epoch = adopt, before_epoch
         self.digest = ""
         self._keeps_loader = False
@@ -75,20 +86,42 @@ class PlannedLoading:
         finally:
             self._release()
 
-    def _replace(self, loaders: Any) -> PlannedLoader:
+    def _replace(self, loaders: Any) -> Any:
         if self._keeps_loader:
             self._keeps_loader = False
-            return self.planned
-        loader, trainer = single_loader(loaders), self._trainer
+            return self.named.replaced_by(self.planned)
+        self.named = NamedLoader(loaders, self._name)
+        is_streamed = self._takes_streams and is_stream(self.named.loader)
+        return self.named.replaced_by((self._watch if is_streamed else self._follow_plan)(self.named.loader))
+
+    def _watch(self, loader: DataLoader) -> Any:
+        if self.plan is not None:
+            return loader
+        if self._labels is not None:
+            raise ConfigurationError("A stream's labels are counted as they pass, so it takes no `labels=`.")
+        sample, loader = look_ahead(loader)
+        first = read_targets(sample.dataset, torch.arange(len(sample.dataset)))  # type: ignore[arg-type]
+        self.plan = StreamPlan(first, Sharding(sample.batch_size or 1))
+        self._planned = PlannedLoader(sample, self.plan, self._first_batch)
+        self._adopt(self.plan, sample)
+        return loader
+
+    def _follow_plan(self, given: Any) -> PlannedLoader:
+        loader, trainer = single_loader(given), self._trainer
         batches: Any = loader.batch_sampler
-        sharding = Sharding(batches.batch_size, batches.drop_last, trainer.global_rank, trainer.world_size)
-        rows, draws = rows_and_draws(sampler_of(loader))
+        if (grouping := Grouping(batches, loader.dataset) if groups_rows(batches) else None) is None:
+            sharding = Sharding(batches.batch_size, batches.drop_last, trainer.global_rank, trainer.world_size)
+            rows, draws = rows_and_draws(sampler_of(loader))
+        else:
+            sharding = Sharding(grouping.batch_size, False, trainer.global_rank, trainer.world_size)
+            rows, draws = grouping.rows, len(grouping.rows)
         if (plan := self.plan) is None:
             plan = SamplingPlan(read_targets(loader.dataset, rows, self._labels), sharding, draws / len(rows))
             self.digest = labels_digest(loader.dataset, plan.available)
         else:
             self._check_same_data(plan, loader, rows)
             plan.sharding = sharding
+        plan.grouping = grouping
         self._release()
         self._planned = PlannedLoader(loader, plan, self._first_batch)
         if self.plan is None:
@@ -98,7 +131,8 @@ class PlannedLoading:
 
     def _first_batch(self) -> int:
         self._before_epoch()
-        return fit_loop.batches_begun(self._trainer)
+        begun, size = fit_loop.batches_begun(self._trainer), len(self.planned)
+        return begun % size if begun < self._trainer.num_training_batches else begun  # beside a longer one, it cycles
 
     def _check_same_data(self, plan: SamplingPlan, loader: DataLoader, rows: torch.Tensor) -> None:
         if loader.dataset is self.planned.dataset and torch.equal(rows, plan.available.rows):

@@ -109,10 +109,8 @@ class EpochPredictions:
 
     def _store_pending(self) -> bool:
         indices, predicted, labels, confidence = zip(*self._pending, strict=True)
-        sharding = self._sharding
         sizes = torch.tensor([len(batch) for batch in predicted])
-        own = concatenated_ranges(torch.tensor(indices) * sharding.batch_size, sizes)
-        slots = own.mul_(sharding.world_size).add_(sharding.rank)
+        slots = self._sharding.places(torch.tensor(indices), sizes)
         real: Tensor | slice = slice(None)
         if self.examples.lengths is not None:
             lengths = self.examples.lengths[self._order]

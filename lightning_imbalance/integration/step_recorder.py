@@ -47,7 +47,7 @@ class StepRecorder:
         seen, self._hook.outputs, source = self._hook.outputs, None, self._adapter.training_logits
         logits = given_logits(self._given, self._module, batch, outputs)
         if logits is None and seen and source is not None:
-            logits = source.pick(seen[0])
+            logits = source.pick(next(filter(_is_trained, seen), seen[0]))  # not a pseudo-label's pass
             logits = logits if logits is None or self._adapter.scale == 1 else self._adapter.scale * logits
         if not self._is_checked and (logits is not None or (outputs and source is None)):
             self._check(logits, predictions)
@@ -69,3 +69,7 @@ class StepRecorder:
                 f"The logits are shaped {tuple(logits.shape)}, but the data has {num_classes} classes. "
                 "They need a row for each example and a column for each class."
             )
+
+
+def _is_trained(output: Any) -> bool:
+    return getattr(getattr(output, "logits", output), "requires_grad", False)

@@ -120,7 +120,9 @@ class Classifier(BackboneModule):
     @override
     def model_adapter(self) -> ModelAdapter:
         heads = ["head"] * (type(self.head) is nn.Linear)
-        return ModelAdapter(len(self.class_names), rule="rule", heads=heads, multi_label=self.multi_label)
+        return ModelAdapter(
+            len(self.class_names), last_layer="head", rule="rule", heads=heads, multi_label=self.multi_label
+        )
 
     @override
     def forward(self, batch: Any) -> Tensor:
@@ -135,7 +137,7 @@ class Classifier(BackboneModule):
 
     @override
     def on_train_start(self) -> None:
-        if isinstance(self.trainer.train_dataloader, PlannedLoader):  # the plan tells us
+        if isinstance(self.trainer.train_dataloader, PlannedLoader):  # by the plan
             return
         if (counts := class_counts_of(self.trainer.train_dataloader)) is not None:
             self.set_class_counts(*counts)

@@ -21,21 +21,12 @@ def refused(message, callbacks, module=None, train=None, **settings):
     assert not hasattr(data.DataLoader, "__old__init__")  # Lightning's patch has been taken off again
 
 
-class Stream(data.IterableDataset):
-    def __iter__(self):
-        return zip(X, Y, strict=True)
-
-
-class Buckets(data.BatchSampler):
-    pass
-
-
 LOADERS = {
-    "IterableDataset.*map-style": lambda: loader(Stream()),
-    "Several training loaders.*ConcatDataset": lambda: {"a": loader(), "b": loader()},
-    "custom batch sampler.*batch_size": lambda: loader(batch_size=1, batch_sampler=Buckets(range(SIZE), 8, False)),
+    "Several training loaders.*loader=": lambda: {"a": loader(), "b": loader()},
+    "batch_size=None": lambda: loader(batch_size=None),
+    "RebalancedSampler sets.*Remove": lambda: loader(sampler=li.RebalancedSampler(Y)),
     "WeightedRandomSampler sets.*Remove": lambda: loader(sampler=data.WeightedRandomSampler(torch.ones(SIZE), SIZE)),
-    "multi-label.*single-label": lambda: loader(data.TensorDataset(X, (X[:, 1:4] > 0).float())),
+    "soft": lambda: loader(data.TensorDataset(X, X[:, 1:4].softmax(1))),
     "not whole numbers": lambda: loader(data.TensorDataset(X, X[:, 1])),
     "run from -1": lambda: loader(data.TensorDataset(X, Y - 1)),
     "not numbers.*labels=": lambda: loader(Items(lambda x, y: (x, "abc"[y]))),

@@ -19,8 +19,11 @@ from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.core.folding import Fold
 from lightning_imbalance.core.hooks import ShiftsLogits
 from lightning_imbalance.core.labels import Labels
+from lightning_imbalance.core.stream_plan import StreamPlan
 from lightning_imbalance.errors import ConfigurationError, check_choice
+from lightning_imbalance.functional.label_sets import log_odds
 from lightning_imbalance.functional.offsets import EXPECTED_TAU, Objective
+from lightning_imbalance.functional.priors import log_prior
 from lightning_imbalance.integration import averaging, fit_loop, rounds
 
 
@@ -41,6 +44,7 @@ class Rebalance(Part):
         labels: The class id of every row of the loader's data set, if they cannot be found or are slow to read.
         logits: The name of the submodule that returns the logits, if it cannot be found.
         loss_weights: The loss's weight for each class, if it cannot be measured.
+        loader: Of several training loaders, the key or the place of the one to rebalance.
 
     Attributes:
         offsets: What is still to add to the logits. The weights hold the decision, so these are zeros, except from a
@@ -48,6 +52,7 @@ class Rebalance(Part):
     """
 
     role = "decision"
+    takes_streams = True
     saved = ("has_started", "offset", "means", "tuned_at", "offsets", "offsets_layer")
     _run: Run
 
@@ -60,6 +65,7 @@ class Rebalance(Part):
         labels: Labels | None = None,
         logits: str | None = None,
         loss_weights: list[float] | None = None,
+        loader: str | int | None = None,
     ) -> None:
         check_choice("objective", objective, (*EXPECTED_TAU, "monitor", None))
         if not 0 <= blend <= 1:
@@ -69,7 +75,7 @@ class Rebalance(Part):
         self._follows_monitor = objective == "monitor"
         self.objective: Objective | None = "macro_f1" if objective == "monitor" else objective
         self.class_mean_head, self.blend = class_mean_head, blend
-        self.labels, self.logits, self.loss_weights = labels, logits, loss_weights
+        self.labels, self.logits, self.loss_weights, self.loader = labels, logits, loss_weights, loader
         self._sampling = [TemperedSampling(power)] if power else []
         self._shift, self._evaluation_hooks = ShiftsLogits(), ExitStack()
         self._before_validation: list[Tensor] = []
@@ -96,7 +102,8 @@ class Rebalance(Part):
     def connect(self, run: Run) -> None:
         if self._follows_monitor and (monitored := rounds.monitored_score(run.trainer)):
             self.objective = next((name for name in get_args(Objective) if monitored[0].endswith(name)), "macro_f1")
-        self._run, self._tuner, self._is_shifting = run, Tuner(run, self.objective, self.blend), False
+        self._run, self._tuner = run, Tuner(run, self.objective, self.blend)
+        self._is_shifting = self._is_hooked = False
         run.needs |= {"labels", *["decision"] * bool(self.objective), *["scoring"] * self._changes_head}
         run.until_fit_ends.enter_context(self._tuner.in_charge())
         run.until_fit_ends.enter_context(fit_loop.before_validation_batches(run.trainer, self._begin_validation))
@@ -108,12 +115,14 @@ class Rebalance(Part):
             raise ConfigurationError("Rebalance is for classifiers. For tagging, use SABI or WeightedSampling.")
         self._unfold()
         self.offsets, self.offsets_layer = torch.zeros(run.adapter.width or ()), None
-        if self._tuner.teaches and not self._is_shifting:
-            self._is_shifting = True
+        self._is_shifting = self._tuner.teaches
+        if (self._is_shifting or self._stream_power) and not self._is_hooked:
+            self._is_hooked = True
             run.until_fit_ends.enter_context(
                 self._shift.attached_to(run.module.get_submodule(str(run.adapter.last_layer)))
             )
-            rank_zero_info("Rebalance: no bias moves the logits, so training teaches them the decision.")
+            if self._is_shifting:
+                rank_zero_info("Rebalance: no bias moves the logits, so training teaches them the decision.")
         if self.class_mean_head and not self.has_started:
             try:
                 start_from_class_means(run)
@@ -141,6 +150,8 @@ class Rebalance(Part):
         self._unfold()
         if self._is_shifting and self.offset is not None:
             self._shift.shift = -self.offset.to(pl_module.device, non_blocking=True)
+        if self._stream_power:
+            self._shift.shift = self._prior_shift() + (0 if self._shift.shift is None else self._shift.shift)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
@@ -230,6 +241,16 @@ class Rebalance(Part):
     def _evaluated_module(self) -> nn.Module:
         average = None if self._validates_other_weights else averaging.averaged_module(self._run.trainer)
         return self._run.module if average is None else average
+
+    @property
+    def _stream_power(self) -> float:
+        return self._run.plan.power if isinstance(self._run.plan, StreamPlan) else 0.0
+
+    def _prior_shift(self) -> Tensor:
+        """Give what the loss adds to the logits, so that they need not learn that part of the stream's prior."""
+        adapter, counts = self._run.adapter, self._run.plan.latest  # type: ignore[attr-defined]
+        shift = self._stream_power / adapter.scale * (log_odds(counts) if adapter.multi_label else log_prior(counts))
+        return shift.diff() if adapter.width == 1 else shift
 
     def _head_weights(self) -> list[Tensor]:
         adapter = self._run.adapter

@@ -12,6 +12,7 @@ from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.core.protocols import BatchScores
 from lightning_imbalance.core.score_table import ScoreTable
 from lightning_imbalance.core.seeding import derive_seed, seeded_generator
+from lightning_imbalance.core.stream_plan import StreamPlan
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.functional.class_means import class_mean_head
 from lightning_imbalance.functional.logits import two_columns
@@ -54,6 +55,8 @@ def start_from_class_means(run: Run) -> None:
 
 def class_means(run: Run) -> Head:
     """Give rank 0's head from the class means of a sample, under the prior that training teaches."""
+    if isinstance(run.plan, StreamPlan):
+        raise UnusableHeadError("a stream cannot be sampled by class")
     if run.plan.examples.are_sets:
         raise UnusableHeadError("class means need one class for each example")
     layers = [run.module.get_submodule(name) for name in run.adapter.heads]

@@ -36,6 +36,7 @@ class PredictionHistory(Part):
         labels: The class id of every row of the loader's data set, if they cannot be found or are slow to read.
         logits: The name of the submodule that returns the logits, or a function ``(module, batch, outputs)`` that
             gives them after a training step.
+        loader: Of several training loaders, the key or the place of the one to rebalance.
 
     Attributes:
         predictions: Shaped ``(slots, examples)``, newest last, with -1 in an empty slot. Multi-label ones are packed
@@ -53,6 +54,7 @@ class PredictionHistory(Part):
         count_correct: bool = False,
         labels: Labels | None = None,
         logits: str | LogitsExtractor | None = None,
+        loader: str | int | None = None,
     ) -> None:
         check_choice("source", source, ("train", "refresh"))
         if window is not None and window < 2:
@@ -60,7 +62,7 @@ class PredictionHistory(Part):
         self.window = window
         self.source = source
         self.count_correct = count_correct
-        self.labels = labels
+        self.labels, self.loader = labels, loader
         self.logits = logits
         self.reset()
 

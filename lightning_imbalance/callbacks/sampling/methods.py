@@ -24,6 +24,7 @@ class SABI(Method):
         labels: The class id of every row of the loader's data set, if they cannot be found or are slow to read.
         logits: The name of the submodule that returns the logits, or a function ``(module, batch, outputs)``.
         allow_weighted_loss: Go on even if the module's loss has class weights.
+        loader: Of several training loaders, the key or the place of the one to rebalance.
     """
 
     _prior_share: float | None = None
@@ -40,8 +41,9 @@ class SABI(Method):
         labels: Labels | None = None,
         logits: str | LogitsExtractor | None = None,
         allow_weighted_loss: bool = False,
+        loader: str | int | None = None,
     ) -> None:
-        self.history = PredictionHistory(window, source, labels=labels, logits=logits)
+        self.history = PredictionHistory(window, source, labels=labels, logits=logits, loader=loader)
         self.warmup = AdaptiveWarmup(warmup_epochs, max_warmup_epochs, max_warmup_fraction, monitor)
         self.pressure = SelectionPressure(pressure)
         self.sampling = AdaptiveSampling(self._prior_share, allow_weighted_loss)
@@ -69,8 +71,11 @@ class RecencyBias(Method):
         source: Source = "train",
         labels: Labels | None = None,
         logits: str | LogitsExtractor | None = None,
+        loader: str | int | None = None,
     ) -> None:
-        self.history = PredictionHistory(window, source, count_correct=True, labels=labels, logits=logits)
+        self.history = PredictionHistory(
+            window, source, count_correct=True, labels=labels, logits=logits, loader=loader
+        )
         self.warmup = AdaptiveWarmup(warmup_epochs, max_fraction=max_warmup_fraction)
         self.pressure = SelectionPressure(pressure, schedule="exponential")
         self.sampling = AdaptiveSampling(prior_share=0.0)
@@ -91,8 +96,9 @@ class ActiveBias(Method):
         source: Source = "train",
         labels: Labels | None = None,
         logits: str | LogitsExtractor | None = None,
+        loader: str | int | None = None,
     ) -> None:
-        self.history = PredictionHistory(source=source, labels=labels, logits=logits)
+        self.history = PredictionHistory(source=source, labels=labels, logits=logits, loader=loader)
         self.warmup = AdaptiveWarmup(warmup_epochs, max_fraction=max_warmup_fraction)
         self.sampling = VarianceSampling(smoothing)
         super().__init__(self.history, self.warmup, self.sampling)

@@ -20,13 +20,20 @@ class WeightedSampling(Sampler):
         power: 1 gives every class the same share (oversampling), 0.5 is WSFSA's sampler, and 0 is plain shuffling.
         labels: The class id of every row of the loader's data set, if they cannot be found or are slow to read.
         allow_weighted_loss: Go on even if the module's loss has class weights.
+        loader: Of several training loaders, the key or the place of the one to rebalance.
     """
 
-    def __init__(self, power: float = 0.5, labels: Labels | None = None, allow_weighted_loss: bool = False) -> None:
+    def __init__(
+        self,
+        power: float = 0.5,
+        labels: Labels | None = None,
+        allow_weighted_loss: bool = False,
+        loader: str | int | None = None,
+    ) -> None:
         if not 0 <= power < math.inf:
             raise ConfigurationError(f"`power` must be 0 or more, not {power}.")
         self.power = power
-        self.labels = labels
+        self.labels, self.loader = labels, loader
         self.rebalances = power > 0
         self.allow_weighted_loss = allow_weighted_loss
 
