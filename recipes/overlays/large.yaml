@@ -1,4 +1,4 @@
-# The strongest backbones that we have measured, for auto, lora and frozen. For images it wants a GPU.
+# Larger backbones, whose scores we have not measured, for auto, lora and frozen. For images it wants a GPU.
 only_for: [TextClassifier, ImageClassifier]
 defaults_for:
   text:

@@ -1,6 +1,7 @@
 """Labels a pool through a real Label Studio, which this starts on loopback.
 
-Install ``label-studio`` in an environment of its own, and run ``LABEL_STUDIO=<its program> pytest tests/live``.
+Install ``label-studio`` in an environment of its own, and run
+``LABEL_STUDIO=<its program> pytest tests/live/test_label_studio.py``.
 """
 
 import os
