@@ -38,10 +38,8 @@ class Update:
     def record_an_epoch(self):
         plan = self.plan
         self.recorded = EpochPredictions(plan.examples, plan.order, plan.sharding, track_confidence=False)
-        self.recorded.num_classes = self.classes
-        labels = plan.examples.labels[plan.order]
-        for index, batch in enumerate(zip(self._guesses(labels).split(BATCH), labels.split(BATCH), strict=True)):
-            self.recorded._pending.append((index, *batch, None))
+        self.recorded.num_classes, labels = self.classes, plan.examples.labels[plan.order]
+        self.recorded._on_device = {"predicted": self._guesses(labels).int(), "labels": labels}
 
     def close_it(self):
         plan = self.plan

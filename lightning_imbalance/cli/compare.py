@@ -98,7 +98,10 @@ def _compare(
     runner.check_data(jobs[0])
     with _only_warnings():
         outcomes = sorted(run_jobs(jobs, out, runner.run), key=lambda outcome: names.index(outcome.method))
-    results = Results(f"Methods compared on {runner.title}", outcomes, baseline)
+    given = {job.name: job.method for job in jobs}
+    results = Results(
+        f"Methods compared on {runner.title}", outcomes, baseline, _with_joined_configs(flags), given, str(out)
+    )
     write_report(results, out)
     print(f"\n{terminal_summary(results)}\n\nReport: {out / 'report.html'}")
     return results
@@ -168,6 +171,11 @@ def _part_callback_flags(flags: list[str]) -> tuple[list[str], list[str]]:
             is_for_callback = arg.startswith("--trainer.callbacks.")
         parts[is_for_callback].append(arg)
     return parts
+
+
+def _with_joined_configs(flags: list[str]) -> list[str]:
+    remaining = iter(flags)
+    return [f"--config={next(remaining, '')}" if flag in ("--config", "-c") else flag for flag in remaining]
 
 
 def _digest(cli: FitCLI, data: str, **changes: Any) -> str:

@@ -40,6 +40,16 @@ class KeepsOutputs(LastingHook):
             self.outputs.append(output)
 
 
+class KeepsInput(LastingHook):
+    """Adds each input to ``inputs``, if that is a list and gradients are being recorded."""
+
+    inputs: list[Tensor] | None = None
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self.inputs is not None and args and torch.is_grad_enabled():
+            self.inputs.append(args[0].detach())
+
+
 class ShiftsLogits(LastingHook):
     """Adds ``shift``, if there is one, to each row of a last layer's output."""
 

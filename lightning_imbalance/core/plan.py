@@ -10,7 +10,6 @@ from torch import Tensor
 from lightning_imbalance.core.grouping import Grouping
 from lightning_imbalance.core.seeding import seeded_generator
 from lightning_imbalance.core.targets import Targets
-from lightning_imbalance.functional.ragged import concatenated_ranges
 from lightning_imbalance.functional.sampling import systematic_draw
 
 
@@ -43,10 +42,6 @@ class Sharding:
         """Count the examples in this rank's batch."""
         return len(range(padded_size)[self.batch(index)])
 
-    def places(self, indices: Tensor, sizes: Tensor) -> Tensor:
-        """Locate the examples of several of this rank's batches in the padded list."""
-        return concatenated_ranges(indices * self.batch_size, sizes).mul_(self.world_size).add_(self.rank)
-
     def drawn_by(self, batches: int) -> int:
         """Count the examples in the first batches of all ranks."""
         return batches * self.batch_size * self.world_size
@@ -62,10 +57,6 @@ class UnevenSharding(Sharding):
     def batch(self, index: int) -> slice:
         place = index * self.world_size + self.rank
         return slice(int(self.edges[place]), int(self.edges[place + 1]))
-
-    @override
-    def places(self, indices: Tensor, sizes: Tensor) -> Tensor:
-        return concatenated_ranges(self.edges[indices * self.world_size + self.rank], sizes)
 
     @override
     def drawn_by(self, batches: int) -> int:

@@ -47,6 +47,6 @@ class StreamPlan(SamplingPlan):
 
     @override
     def priors(self) -> tuple[Tensor, Tensor]:
-        counts = (self.counts + 1).double().cpu() if len(self.counts) else super().priors()[0].double()
+        counts = (self.counts + 1).cpu().double() if len(self.counts) else super().priors()[0].double()
         taught = counts ** (1 - self.power)
         return counts, taught * counts.sum(0) / taught.sum(0)

@@ -93,9 +93,9 @@ class Columns:
             self._refuse_unknown_header(table, rows)
         return rows
 
-    def check_labels(self, rows: pd.DataFrame) -> None:
+    def check_labels(self, rows: pd.DataFrame, are_cells: bool = True) -> None:
         """Refuse labels that cannot be classes, and ask about cells that may hold several."""
-        if self.separator is None and "labels" not in rows:
+        if are_cells and self.separator is None and "labels" not in rows:
             refuse_joined(rows["label"].unique())
         check_classes(single_labels(rows))
 

@@ -134,7 +134,7 @@ class ImageDataModule(SplitDataModule):
             )
         rows = renamed(rows, partial(tidy_labels, similar=self.similar_labels))
         if not self.only_evaluates:
-            self.columns.check_labels(rows)
+            self.columns.check_labels(rows, are_cells=bool(self._trained_columns))
         self.say_conflicts(rows)
         if self.imbalance_factor is None:
             return rows

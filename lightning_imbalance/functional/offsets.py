@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ Objective = Literal["macro_f1", "balanced_accuracy", "accuracy"]
 EXPECTED_TAU: dict[str, float] = {"macro_f1": 0.5, "balanced_accuracy": 1.0, "accuracy": 0.0}
 _TAU_DEVIATION = 1.0
 _STEPS = torch.linspace(-2, 2, 41)
-_FOLDS = 5
+_FOLDS, _LOGITS_AT_ONCE = 5, 1 << 15
 
 
 def expected_offset(correction: Tensor, log_prior: Tensor, objective: Objective) -> Tensor:
@@ -33,9 +34,8 @@ def tune_offset(
         The offset, and cross-fitted decisions: each example's under a tau that was tuned without its fold.
     """
     logits, labels, correction, log_prior = (v.detach().cpu() for v in (logits, labels, correction, log_prior))
-    corrected = logits.float() + correction
     taus = EXPECTED_TAU[objective] + _STEPS
-    decisions = torch.stack([(corrected - tau * log_prior).argmax(1) for tau in taus])
+    decisions = best_classes(logits, correction - taus[:, None] * log_prior)
 
     def tuned(rows: Tensor) -> Tensor:
         sizes = torch.bincount(labels[rows])
@@ -46,9 +46,20 @@ def tune_offset(
         return (evidence * scores / 2 - (_STEPS / _TAU_DEVIATION) ** 2 / 2).softmax(0) @ taus
 
     folds = stratified_folds(labels, _FOLDS)
-    held_out_taus = torch.stack([tuned(folds != fold) for fold in range(_FOLDS)])[folds]
-    cross_fitted = (corrected - held_out_taus[:, None] * log_prior).argmax(1)
+    held_out_taus = torch.stack([tuned(folds != fold) for fold in range(_FOLDS)])
+    cross_fitted = best_classes(logits, correction - held_out_taus[:, None] * log_prior).gather(0, folds[None])[0]
     return correction - tuned(folds >= 0) * log_prior, cross_fitted
+
+
+def best_classes(logits: Tensor, offsets: Tensor) -> Tensor:
+    """Give ``argmax(logits + offset)`` for each row of ``offsets``, in chunks that stay in the cache."""
+    decisions, step = np.empty((len(offsets), len(logits)), np.int64), max(_LOGITS_AT_ONCE // logits.shape[1], 1)
+    for start in range(0, len(logits), step):
+        part = logits[start : start + step].float().numpy()
+        shifted = np.empty_like(part)
+        for own, offset in zip(decisions, offsets.float().numpy(), strict=True):
+            np.add(part, offset, out=shifted).argmax(1, out=own[start : start + step])
+    return torch.from_numpy(decisions)
 
 
 def objective_scores(decisions: Tensor, labels: Tensor, num_classes: int, objective: Objective) -> Tensor:

@@ -72,6 +72,11 @@ def validation_batches(trainer: Trainer) -> Generator[Any]:
             trainer.state.stage = stage
 
 
+def validation_length(trainer: Trainer) -> float:
+    """Count this rank's batches of the first validation loader. It is infinite if that is not known yet."""
+    return next(iter(trainer.fit_loop.epoch_loop.val_loop._max_batches), math.inf)
+
+
 class _FailsWhenUsed:
     """Lightning patches DataLoader while it asks for a loader, and an error raised then would leave it patched."""
 

@@ -1,6 +1,7 @@
 """What the model predicted for each draw of an epoch."""
 
 import copy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class EpochPredictions:
         self.examples = examples
         self._order = order
         self._sharding = sharding
-        self._pending: list[tuple[int, Tensor, Tensor | None, Tensor | None]] = []
+        self._on_device: dict[str, Tensor] = {}  # made once: a tensor for each step would fragment the heap
 
     def expected(self, index: int) -> Targets:
         """Give the examples of this rank's batch ``index``."""
@@ -52,25 +53,37 @@ class EpochPredictions:
         if len(logits) != size or (labels is not None and len(labels) != size):
             raise DataError(MISMATCH)
         self.num_classes = logits.shape[-1]
-        confidence = None
+        are_sets = self.examples.are_sets
+        noted = {"predicted": pack_sets(logits > 0) if are_sets else logits.argmax(-1)}
+        if labels is not None:
+            noted["labels"] = pack_sets(labels) if are_sets else labels
         if self.confidence is not None:
-            truth = self._planned_labels(index, logits) if labels is None else labels
-            confidence = (
-                logits.float().where(truth, -logits.float()).amin(1).sigmoid()
-                if self.examples.are_sets
-                else logits.float().softmax(-1).gather(-1, truth.clamp(min=0)[..., None])[..., 0]
+            truth, logits = self._planned_labels(index, logits) if labels is None else labels, logits.float()
+            noted["confidence"] = (
+                logits.where(truth, -logits).amin(1).sigmoid()
+                if are_sets
+                else logits.softmax(-1).gather(-1, truth.clamp(min=0)[..., None])[..., 0]
             )
-        if self.examples.are_sets:
-            self._pending.append(
-                (index, pack_sets(logits > 0), None if labels is None else pack_sets(labels), confidence)
+        slots: Any = self._sharding.batch(index)
+        if self.examples.are_tags:
+            slots, words = (own.to(logits.device, non_blocking=True) for own in self._words(slots, logits.shape[1]))
+            noted = {name: values.flatten()[words] for name, values in noted.items()}
+        for name, values in noted.items():
+            if name not in self._on_device:
+                self._on_device[name] = (self._drawn_labels() if name == "labels" else getattr(self, name)).to(
+                    values.device
+                )
+            self._on_device[name][slots] = (
+                values if isinstance(slots, slice) else values.to(self._on_device[name].dtype)
             )
-        else:
-            self._pending.append((index, logits.argmax(-1), labels, confidence))
 
     def gather(self, trainer: Trainer) -> None:
         """Bring in what every rank has noted so far, and check the labels. All ranks must call this together."""
-        mismatch = bool(self._pending) and not self._store_pending()
-        self._pending = []
+        noted, self._on_device = {name: own.cpu() for name, own in self._on_device.items()}, {}
+        mismatch = "labels" in noted and not torch.equal(noted["labels"], self._drawn_labels())
+        self.predicted = noted.get("predicted", self.predicted)
+        if "confidence" in noted:
+            self.confidence = noted["confidence"].nan_to_num()
         if trainer.world_size > 1:
             flags = _maximum_over_ranks(trainer, torch.tensor([mismatch, self.num_classes]))
             mismatch, self.num_classes = flags.tolist()
@@ -107,25 +120,18 @@ class EpochPredictions:
             labels = torch.zeros_like(words, dtype=torch.long).masked_scatter(words, labels)
         return labels.to(logits.device, non_blocking=True)
 
-    def _store_pending(self) -> bool:
-        indices, predicted, labels, confidence = zip(*self._pending, strict=True)
-        sizes = torch.tensor([len(batch) for batch in predicted])
-        slots = self._sharding.places(torch.tensor(indices), sizes)
-        real: Tensor | slice = slice(None)
-        if self.examples.lengths is not None:
-            lengths = self.examples.lengths[self._order]
-            widths = torch.tensor([batch.shape[1] for batch in predicted]).repeat_interleave(sizes)
-            real = concatenated_ranges(starts_of(widths), lengths[slots])
-            slots = concatenated_ranges(starts_of(lengths)[slots], lengths[slots])
+    def _drawn_labels(self) -> Tensor:
+        return self.examples.labels.index_select(0, self.units)
 
-        def on_host(batches: tuple[Tensor, ...]) -> Tensor:
-            return torch.cat([batch.flatten() for batch in batches] if self.examples.are_tags else batches).cpu()[real]
+    def _words(self, draws: slice, width: int) -> tuple[Tensor, Tensor]:
+        """Locate a batch's words among the epoch's units, and in the flattened batch."""
+        starts, lengths = (own[draws] for own in self._sentences)
+        return concatenated_ranges(starts, lengths), concatenated_ranges(torch.arange(len(lengths)) * width, lengths)
 
-        self.predicted.index_copy_(0, slots, on_host(predicted).to(self.predicted.dtype))
-        if self.confidence is not None:
-            self.confidence[slots] = on_host(confidence).nan_to_num()
-        expected = self.examples.labels.index_select(0, self.units.index_select(0, slots))
-        return labels[0] is None or torch.equal(on_host(labels), expected)
+    @cached_property
+    def _sentences(self) -> tuple[Tensor, Tensor]:
+        assert self.examples.lengths is not None
+        return starts_of(lengths := self.examples.lengths[self._order]), lengths
 
 
 def _maximum_over_ranks(trainer: Trainer, values: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ class LabelSetScores(ClassificationScores):
     @override
     def _overall(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
-            "accuracy": self.exact[1] / self.exact.sum().double(),
+            "accuracy": self.exact[1].cpu().double() / int(self.exact.sum()),
             "balanced_accuracy": ((columns["sensitivity"] + columns["specificity"]) / 2).nanmean(),
             "macro_f1": columns["f1"].nan_to_num().mean(),
             "micro_f1": precision_recall_f1(self.totals().sum(1))[2].nan_to_num(),

@@ -97,6 +97,10 @@ class BackboneModule(TaskModule):
 
     def embed(self, batch: Any) -> Tensor:
         """Give each example's features, without reading its label."""
+        if self.tuning == "full" and self._is_validated_twice:
+            with self.full_precision():
+                found = self._validated.features(self.contents_of(batch), lambda places: self.encode(batch)[places])
+            return found.to(self.device)
         if self.tuning == "full":
             return self.encode(batch)
         inputs = batch[0] if isinstance(batch, tuple | list) else batch
@@ -157,6 +161,12 @@ class BackboneModule(TaskModule):
         if isinstance(batch, Mapping):
             return {"features": features, "labels": self.labels_of(batch)}
         return [{"features": features}, batch[1]]
+
+    @property
+    def _is_validated_twice(self) -> bool:
+        """Whether a callback is tuning the decision, for which it reads the validation data first."""
+        is_tuned = getattr(getattr(self, "rule", None), "objective", None) is not None
+        return is_tuned and self._trainer is not None and self._trainer.validating
 
     def _feature_store(self) -> FeatureCache | RecentFeatures | None:
         trainer = self._trainer

@@ -154,7 +154,7 @@ class Classifier(BackboneModule):
         self.loss.progress = self.progress
         labels = self._targets_of(batch)
         loss, logits = self.loss_and_logits(batch, labels)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
+        self.log("train/loss", loss, batch_size=len(labels))  # in the bar, each step would wait for it
         return {"loss": loss + self.idle_adapters(), "logits": logits.detach()}
 
     @override

@@ -91,7 +91,7 @@ class SequenceTagger(ReadsText):
             batch = self.encoder.with_masked_tokens(batch, _MASKED_SHARE)  # or it would only copy its teacher
         emissions = self(batch)
         loss = self.decoder.nll(emissions, batch["labels"], batch["mask"]).mean()
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(emissions))
+        self.log("train/loss", loss, batch_size=len(emissions))
         return {"loss": loss, "logits": emissions.detach()}
 
     @override

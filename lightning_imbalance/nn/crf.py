@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,30 +53,14 @@ class CRF(nn.Module):
             self.register_buffer(name, rule, persistent=False)
 
     def nll(self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Give each sequence's negative log-likelihood, in float32 or wider. Tags that break the scheme are refused."""
+        """Give each sequence's negative log-likelihood, in float32 or wider. On a CPU, ill-formed tags are refused."""
         if tags.shape != emissions.shape[:2]:
             raise DataError(f"The tags are shaped {tuple(tags.shape)}, but the emissions {tuple(emissions.shape)}.")
         scores, moves, lengths, order = self._prepare(emissions, mask)
         tags = (tags if order is None else tags.gather(1, order)).long()
         tags = tags.where(torch.arange(tags.shape[1], device=tags.device) < lengths[:, None], 0)
-        unknown = tags == UNLABELLED
-        partial, invalid = torch.stack(
-            [unknown.any(), (((tags < 0) & ~unknown) | (tags >= self.num_tags)).any()]
-        ).tolist()
-        if invalid:
-            raise DataError(f"Tags must be between 0 and {self.num_tags - 1}, or {UNLABELLED} for unknown.")
-        if partial:
-            possible = unknown[..., None] | (tags[..., None] == torch.arange(self.num_tags, device=tags.device))
-            both = crf.log_partition(torch.cat([scores, scores.where(possible, -torch.inf)]), moves, lengths.repeat(2))
-            everything, labelled = both.chunk(2)
-        else:
-            everything, labelled = (
-                crf.log_partition(scores, moves, lengths),
-                crf.path_score(scores, moves, tags, lengths),
-            )
-        if (illegal := ~(labelled > -1e29) & everything.isfinite()).any():
-            raise DataError(f"The tags of sequence {int(illegal.nonzero()[0])} of the batch break the tag scheme.")
-        return (everything - labelled).to(scores.dtype)
+        with torch.autocast(tags.device.type, enabled=False):
+            return crf.nll(scores, moves, tags, lengths)[0]
 
     def forward(self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None) -> Tensor:
         """The same as :meth:`nll`."""
@@ -91,7 +76,7 @@ class CRF(nn.Module):
     def marginals(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
         """Give ``(batch, length, tags)`` probabilities, zero where the mask is false. They carry no gradient."""
         scores, moves, lengths, order = self._prepare(emissions, mask)
-        return self._in_place(crf.marginals(scores, moves, lengths), order)
+        return self._in_place(crf.posterior(scores, moves, lengths)[1].to(scores.dtype), order)
 
     @staticmethod
     def _in_place(values: Tensor, order: Tensor | None) -> Tensor:
@@ -115,7 +100,7 @@ class CRF(nn.Module):
         if mask is not None:
             mask = mask.bool()
             lengths, scores = mask.sum(1), scores.where(mask[..., None], 0)
-            if mask.device.type != "cpu" or (mask[:, 1:] > mask[:, :-1]).any():  # on a GPU, asking costs more
+            if torch.compiler.is_compiling() or not mask.is_cpu or _has_gaps(mask):  # elsewhere, asking costs more
                 order = (~mask).argsort(dim=1, stable=True)
                 scores = scores.gather(1, order[..., None].expand_as(scores))
         start = self.start_transitions.to(dtype).where(self.allowed_start, -torch.inf)
@@ -124,3 +109,7 @@ class CRF(nn.Module):
         edges = torch.cat([rows, rows + (lengths - 1).clamp(min=0)])
         scores = scores.flatten(0, 1).index_add(0, edges, torch.cat([start.expand(size, -1), end.expand(size, -1)]))
         return scores.view(size, length, -1), self.transitions.to(dtype).where(self.allowed, -torch.inf), lengths, order
+
+
+def _has_gaps(mask: Tensor) -> bool:
+    return bool(np.any(mask[:, 1:].numpy() > mask[:, :-1].numpy()))

@@ -58,7 +58,9 @@ class ImageTransform(nn.Module):
         area, place, mirror = torch.rand(3, len(images), 2, device=images.device)
         side = (self.crop + (1 - self.crop) * area[:, :1]).sqrt()
         mirror[:, {"none": 0, "horizontal": 1, "both": 2}[self.flip] :] = 1
-        scaling = torch.diag_embed(side * torch.where(mirror < 0.5, -1.0, 1.0))
+        scaling = torch.diag_embed(side * (1 - 2 * (mirror < 0.5)))
         warp = torch.cat([scaling, ((2 * place - 1) * (1 - side))[..., None]], dim=2)
         grid = F.affine_grid(warp, [len(images), 1, self.size, self.size], align_corners=False)
-        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        for axis, pixels in enumerate(reversed(images.shape[2:])):  # border padding, which MPS lacks
+            grid[..., axis].clamp_(1 / pixels - 1, 1 - 1 / pixels)
+        return F.grid_sample(images, grid, align_corners=False)

@@ -112,7 +112,9 @@ class TextEncoder(nn.Module):
             return batch
         name = "packed_ids" if "packed_ids" in batch else "input_ids"
         ids = batch[name]
-        is_special = torch.isin(ids, ids.new_tensor(self.tokenizer.all_special_ids))
+        is_special = (
+            ids[..., None] == torch.tensor(self.tokenizer.all_special_ids).to(ids.device, non_blocking=True)
+        ).any(-1)
         return {**batch, name: ids.where(is_special | (torch.rand(ids.shape, device=ids.device) >= share), mask_id)}
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:

@@ -84,6 +84,6 @@ class TunedCRF(CRF, HoldsStatistics):
     @torch.no_grad()
     def _spans(self, emissions: Tensor, mask: Tensor | None, temperature: float) -> tuple[Tensor, Tensor]:
         scores, moves, lengths, order = self._prepare(emissions, mask)
-        found = likely_spans(scores.cpu() / temperature, moves.cpu() / temperature, lengths.cpu(), self.tag_names)
+        found = likely_spans(scores / temperature, moves / temperature, lengths, self.tag_names)
         tags, probabilities = (self._in_place(values.to(emissions.device), order) for values in found)
         return tags if mask is None else tags.where(mask.bool(), UNLABELLED), probabilities

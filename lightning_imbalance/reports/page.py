@@ -28,7 +28,12 @@ def write_report(results: Results, folder: Path) -> None:
 
 def terminal_summary(results: Results) -> str:
     """Give the main scores and the verdict as plain text."""
-    lines = [" ".join(verdict(results)), *cautions(results)]
+    found = verdict(results)
+    lines = [
+        " ".join([found.answer, *found.reasons]),
+        *cautions(results),
+        *[f"Next: {found.command}"] * bool(found.command),
+    ]
     if results.finished:
         scores = (results.monitor, "balanced_accuracy", "macro_f1", "micro_f1", "accuracy", "macro_span_f1")
         table = results.summary([f"val/{results.monitor}", *(f"test/{name}" for name in dict.fromkeys(scores))])

@@ -1,11 +1,13 @@
 """All runs of a comparison, side by side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from lightning_imbalance.reports.gain import Gain, resampled_scores, row_freedom
 from lightning_imbalance.reports.saved_run import SavedRun
 
 SHOWN = ("accuracy", "balanced_accuracy", "macro_f1", "micro_f1", "macro_auroc", "macro_average_precision",
@@ -25,11 +27,20 @@ class Outcome:
 
 @dataclass
 class Results:
-    """The outcomes of a comparison, in the order of its methods."""
+    """The outcomes of a comparison, in the order of its methods.
+
+    Attributes:
+        flags: Those of the task and the data, which any further command needs too.
+        recipes: Each method as it was given.
+        out: The comparison's folder.
+    """
 
     title: str
     outcomes: list[Outcome]
     baseline: str
+    flags: list[str] = field(default_factory=list)
+    recipes: dict[str, str] = field(default_factory=dict)
+    out: str = "study"
 
     @cached_property
     def finished(self) -> list[Outcome]:
@@ -60,6 +71,29 @@ class Results:
         """Give one value of every finished run, with a column for each method."""
         done = self.runs[self.runs["error"].isna()].reindex(columns=["method", "replicate", name])
         return done.pivot(index="replicate", columns="method", values=name)[done["method"].unique()].astype(float)
+
+    @cached_property
+    def predictions(self) -> dict[tuple[str, str], pd.DataFrame]:
+        """The test predictions of each method and replicate that has them."""
+        tables = {(own.method, own.replicate): own.run.predictions() for own in self.finished}
+        return {key: table for key, table in tables.items() if not table.empty}
+
+    @cached_property
+    def gains(self) -> dict[str, Gain]:
+        """Each other method against the baseline, on the test split."""
+        tested, tables = self.by_replicate(f"test/{self.monitor}"), list(self.predictions.values())
+        others = [method for method in tested if method != self.baseline] if self.baseline in tested else []
+        resampled = None
+        if others and len(tested) > 1 and len(tables) == len(self.finished):
+            resampled = resampled_scores(tables, self.monitor, self.first.get("positive_class"))
+        by_run = {} if resampled is None else dict(zip(self.predictions, resampled, strict=True))
+        freedom, gains = row_freedom(tables) if by_run else np.inf, {}
+        for method in others:
+            differences = (tested[method] - tested[self.baseline]).dropna()
+            pairs = np.array([by_run[method, own] - by_run[self.baseline, own] for own in differences.index if by_run])
+            defined = pairs[:, np.isfinite(pairs).all(0)] if len(pairs) else None
+            gains[method] = Gain.of(differences.to_numpy(), defined, len(others), freedom)
+        return gains
 
     def summary(self, names: list[str], digits: int = 3) -> pd.DataFrame:
         """Give each method's mean and standard deviation as text, for those of the values that the runs have."""

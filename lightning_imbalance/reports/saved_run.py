@@ -11,6 +11,7 @@ from lightning_imbalance.errors import DataError
 from lightning_imbalance.reports.spreadsheet import read_csv
 
 RUN_FORMAT = 1
+_MOST_COLUMNS = 50
 _TEXT_COLUMNS = ("class", "id", "group", "input", "label", "prediction", "predictions", "words")
 
 
@@ -29,7 +30,7 @@ class SavedRun:
     def is_whole(self) -> bool:
         """Whether the results are there, and can be read with their tables."""
         try:
-            tables = [self.table(path.stem) for path in self.path.glob("*.csv") if path.stem != "metrics"]
+            tables = [self._without_probabilities(path) for path in self.path.glob("*.csv") if path.stem != "metrics"]
             return bool(self.results()) and not any(table.columns.empty for table in tables)
         except DataError:
             raise
@@ -47,6 +48,17 @@ class SavedRun:
         """Read one of the run's tables, such as "per_class". One that the run does not have is empty."""
         path = self.path / f"{name}.csv"
         return read_csv(path, _TEXT_COLUMNS) if path.is_file() else pd.DataFrame()
+
+    def predictions(self) -> pd.DataFrame:
+        """Read the test predictions, without a probability for each of many classes."""
+        path = self.path / "test_predictions.csv"
+        return self._without_probabilities(path) if path.is_file() else pd.DataFrame()
+
+    @staticmethod
+    def _without_probabilities(path: Path) -> pd.DataFrame:
+        names = pd.read_csv(path, nrows=0).columns
+        is_left = names.str.startswith("p(") & (len(names) > _MOST_COLUMNS)
+        return read_csv(path, _TEXT_COLUMNS, usecols=list(names[~is_left]))
 
     def epochs(self) -> pd.DataFrame:
         """Give the last value of everything logged in each epoch, over all parts of a resumed run."""

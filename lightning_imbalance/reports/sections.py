@@ -12,8 +12,8 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 from lightning_imbalance.functional.sampling import gini
 from lightning_imbalance.metrics.decisions import reliability
 from lightning_imbalance.reports import plots
-from lightning_imbalance.reports.results import SHOWN, Results, in_words
-from lightning_imbalance.reports.verdict import gains, leader
+from lightning_imbalance.reports.results import SHOWN, Results
+from lightning_imbalance.reports.verdict import leader
 
 FAILED_ROUND = 0.5  # the DDSUD paper's line, in span F1
 _MOST_CLASSES, _ROWS_IN_VIEW, _MOST_ROWS = 200, 22, 12
@@ -51,17 +51,15 @@ class Sections:
     @cached_property
     def _predictions(self) -> pd.DataFrame:
         has_one_class = not self._is_tagging and "test/micro_f1" not in self._results.runs
-        return self._results.stacked("test_predictions") if has_one_class else pd.DataFrame()
+        tables = self._results.predictions.items() if has_one_class else ()
+        marked = [table.assign(method=method, replicate=replicate) for (method, replicate), table in tables]
+        return pd.concat(marked, ignore_index=True) if marked else pd.DataFrame()
 
     def _scores(self) -> Iterator[Section]:
         results, main = self._results, f"test/{self._results.monitor}"
         table = results.summary([f"val/{results.monitor}", *(f"test/{name}" for name in SHOWN)])
         text = "Mean and standard deviation over the runs. Checkpoints and the leader are chosen on validation data."
-        if bounds := results.first.get("intervals", {}).get(main):
-            text += (
-                f" The test set's own noise comes on top: for one run, the 95% bootstrap interval of {in_words(main)}"
-                f" is {bounds[1] - bounds[0]:.3f} wide."
-            )
+        text += " The intervals allow for the noise of both the seeds and the test rows."
         rows = [
             (
                 method,
@@ -69,7 +67,7 @@ class Sections:
                 "{:+.3f} to {:+.3f}".format(*gain.interval) if gain.interval else "",
                 gain.p_value,
             )
-            for method, gain in gains(results).items()
+            for method, gain in results.gains.items()
         ]
         compared = pd.DataFrame(
             rows, columns=["method", f"{main} less {results.baseline}'s", "95% interval", "corrected p"]

@@ -29,9 +29,12 @@ def as_written(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and as_plain_text(cell[1:]) == cell else cell
 
 
-def read_csv(path: Path, text_columns: Iterable[str]) -> pd.DataFrame:
-    """Read a table that :func:`write_csv` wrote."""
-    return pd.read_csv(path, converters=dict.fromkeys(text_columns, as_written)).rename(columns=as_written)
+def read_csv(path: Path, text_columns: Iterable[str], usecols: list[str] | None = None) -> pd.DataFrame:
+    """Read a table that :func:`write_csv` wrote. Text is never missing, even if it is empty or says "NA"."""
+    converters = dict.fromkeys(text_columns, as_written)
+    missing = {name: [""] for name in pd.read_csv(path, nrows=0) if name not in converters}
+    table = pd.read_csv(path, converters=converters, usecols=usecols, keep_default_na=False, na_values=missing)
+    return table.rename(columns=as_written)
 
 
 def write_csv(table: pd.DataFrame, target: Path | TextIO, header: bool = True) -> None:

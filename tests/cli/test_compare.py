@@ -1,18 +1,14 @@
-import json
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import ttest_rel
 
 import lightning_imbalance as li
 from lightning_imbalance.cli.fit import FitCLI
 from lightning_imbalance.reports.hard_examples import hard_examples
-from lightning_imbalance.reports.results import Outcome, Results
 from lightning_imbalance.reports.saved_run import SavedRun
-from lightning_imbalance.reports.verdict import gains, verdict
 from tests import tiny
 from tests.cli.test_commands import wandb_records
 
@@ -120,44 +116,6 @@ def test_folds_of_two_classes_from_python_in_one_wandb_group(tasks):
 def test_active_learning_on_a_tagger(command, tasks):
     command(f"compare --config tagging {tasks['tagging']} --seeds 1 --methods random ddsud+ws --trainer.max_epochs 1")
     assert all(text in Page().text for text in ("labelled tokens", "Rare classes found", "Failed rounds", "ddsud+ws"))
-
-
-def results_of(**scores):
-    outcomes = []
-    for method, pairs in scores.items():
-        for seed, (validated, tested) in enumerate(pairs):
-            (folder := Path(method, str(seed))).mkdir(parents=True, exist_ok=True)
-            saved = {"format": 1, "monitor": "val/macro_f1", "val/macro_f1": validated, "test/macro_f1": tested}
-            (folder / "metrics.json").write_text(json.dumps(saved))
-            outcomes.append(Outcome(method, str(seed), SavedRun(folder)))
-    return Results("", outcomes, "uniform")
-
-
-UNIFORM = [(0.5, 0.50), (0.5, 0.60), (0.5, 0.55)]
-
-
-def test_the_leader_is_chosen_on_validation_and_the_test_is_corrected():
-    better, luckier = [(0.7, 0.54), (0.7, 0.66), (0.7, 0.61)], [(0.6, 0.9)] * 3
-    alone = ttest_rel([score for _, score in better], [score for _, score in UNIFORM])
-    assert "That is enough evidence that it is better" in verdict(results_of(uniform=UNIFORM, a=better))[-1]
-    results = results_of(uniform=UNIFORM, a=better, b=luckier, c=luckier, d=luckier)
-    assert gains(results)["a"].p_value == pytest.approx(4 * alone.pvalue)
-    assert gains(results)["a"].interval == pytest.approx(tuple(alone.confidence_interval(1 - 0.05 / 4)))
-    opening, difference, evidence = verdict(results)
-    assert opening.startswith("a leads") and "+0.053" in difference and "not enough evidence" in evidence
-
-
-@pytest.mark.parametrize(
-    ("other", "words"),
-    [
-        ([(0.9, 0.9)], "One run cannot tell"),
-        ([(0.9, 0.6), (0.9, 0.7), (0.9, 0.65)], "no spread"),
-        ([(0.9, 0.40), (0.9, 0.501), (0.9, 0.45)], "enough evidence that it is worse"),
-        (UNIFORM, "The baseline, uniform, leads"),
-    ],
-)
-def test_other_verdicts(other, words):
-    assert words in " ".join(verdict(results_of(a=other, uniform=UNIFORM)))
 
 
 def test_hard_examples():

@@ -62,7 +62,9 @@ def scans():
     """Two classes that overlap, and a patient for every two scans."""
     rng, rows = np.random.default_rng(0), []
     for index, label in enumerate(["healthy"] * 160 + ["ill"] * 60):
-        Image.new("L", (8, 8), int(np.clip(rng.normal(100 + 35 * (label == "ill"), 25), 0, 255))).save(f"{index}.png")
+        scan = Image.new("L", (8, 8), int(np.clip(rng.normal(100 + 35 * (label == "ill"), 25), 0, 255)))
+        scan.putpixel((0, 0), index)  # identical images would be kept in one split
+        scan.save(f"{index}.png")
         rows.append((f"scan {index}", f"{index}.png", label, index // 2))
     tiny.write_table("scans.csv", rows, ("id", "path", "label", "patient"))
     data = "--data.path scans.csv --data.group_column patient --data.val_fraction 0.3"

@@ -22,16 +22,17 @@ def untrainable_line():
     return module
 
 
-def expected_means():
-    x, y = SMALL[0].dataset.tensors
+def expected_means(x, y):
     weight, bias = class_mean_head(x, y, 3)
-    return weight, bias + y.bincount().log()
+    return weight, bias + SMALL[0].dataset.tensors[1].bincount().log()
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 3}])
 def test_the_blend_lies_between_the_trained_head_and_the_class_means(limit, said):
-    fit(module := untrainable_line(), li.Rebalance(None, 0, class_mean_head=False, blend=0.25), data=SMALL, **limit)
-    weight, bias = expected_means()
+    batches, rebalance = [], li.Rebalance(None, 0, class_mean_head=False, blend=0.25)
+    watch = LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: batches.append(batch))
+    fit(module := untrainable_line(), rebalance, watch, data=SMALL, **limit)
+    weight, bias = expected_means(*map(torch.cat, zip(*batches[-4:], strict=True)))
     torch.testing.assert_close(module.net.weight, 0.25 * weight - 0.075 * torch.eye(3, 8), atol=0.01, rtol=0)
     torch.testing.assert_close(module.net.bias.diff(), 0.25 * bias.diff(), atol=0.01, rtol=0)
     assert "the final weights are with the blend" in said()
@@ -39,7 +40,7 @@ def test_the_blend_lies_between_the_trained_head_and_the_class_means(limit, said
 
 def test_an_untrained_head_starts_from_the_class_means(said):
     fit(module := untrainable_line(), li.Rebalance(None, 0, blend=0), data=SMALL)
-    torch.testing.assert_close(module.net.weight, expected_means()[0], atol=0.02, rtol=0)
+    torch.testing.assert_close(module.net.weight, expected_means(*SMALL[0].dataset.tensors)[0], atol=0.02, rtol=0)
     assert "starts from the class means" in said()
 
 
@@ -137,7 +138,7 @@ def test_beside_another_sampler():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(("accuracy",), "objective"), ((None, 0, False, 0), "nothing to do"), (("macro_f1", 0, True, 50), "from 0 to 1")],
+    [(("recall",), "objective"), ((None, 0, False, 0), "nothing to do"), (("macro_f1", 0, True, 50), "from 0 to 1")],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(li.ImbalanceError, match=message):

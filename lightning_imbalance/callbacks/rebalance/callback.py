@@ -6,12 +6,13 @@ from typing import Any, Literal, get_args, override
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from torch import Tensor, nn
 
 from lightning_imbalance.callbacks.base import versioned
 from lightning_imbalance.callbacks.part import Part
-from lightning_imbalance.callbacks.rebalance.head import Head, UnusableHeadError, start_from_class_means
+from lightning_imbalance.callbacks.rebalance.features import TrainingFeatures
+from lightning_imbalance.callbacks.rebalance.head import Head, UnusableHeadError, check_head, start_from_class_means
 from lightning_imbalance.callbacks.rebalance.migration import from_format_1
 from lightning_imbalance.callbacks.rebalance.sampling import TemperedSampling
 from lightning_imbalance.callbacks.rebalance.tuning import Tuner
@@ -39,8 +40,8 @@ class Rebalance(Part):
             the decision alone.
         power: Examples are drawn in proportion to ``n_c ** -power``. 0 leaves sampling to another callback, or to none.
         class_mean_head: Whether to start an untrained head from the class means of the features.
-        blend: After each epoch, try the head this share of the way to the class means. That takes a pass over a
-            sample, which 0 saves.
+        blend: After each epoch, try the head this share of the way to the class means. Those come from the features
+            of the epoch's own steps.
         labels: The class id of every row of the loader's data set, if they cannot be found or are slow to read.
         logits: The name of the submodule that returns the logits, if it cannot be found.
         loss_weights: The loss's weight for each class, if it cannot be measured.
@@ -78,6 +79,7 @@ class Rebalance(Part):
         self.labels, self.logits, self.loss_weights, self.loader = labels, logits, loss_weights, loader
         self._sampling = [TemperedSampling(power)] if power else []
         self._shift, self._evaluation_hooks = ShiftsLogits(), ExitStack()
+        self._features, self._keeps_features = TrainingFeatures(), False
         self._before_validation: list[Tensor] = []
         self._validates_other_weights = False
         self._score: float | None = None
@@ -97,13 +99,14 @@ class Rebalance(Part):
         self.offsets = torch.zeros(())
         self.offsets_layer: str | None = None
         self._fold = Fold()
+        self._features.clear()
 
     @override
     def connect(self, run: Run) -> None:
         if self._follows_monitor and (monitored := rounds.monitored_score(run.trainer)):
             self.objective = next((name for name in get_args(Objective) if monitored[0].endswith(name)), "macro_f1")
-        self._run, self._tuner = run, Tuner(run, self.objective, self.blend)
-        self._is_shifting = self._is_hooked = False
+        self._run, self._tuner = run, Tuner(run, self.objective, self.blend, self._features)
+        self._is_shifting = self._is_hooked = self._keeps_features = False
         run.needs |= {"labels", *["decision"] * bool(self.objective), *["scoring"] * self._changes_head}
         run.until_fit_ends.enter_context(self._tuner.in_charge())
         run.until_fit_ends.enter_context(fit_loop.before_validation_batches(run.trainer, self._begin_validation))
@@ -123,6 +126,12 @@ class Rebalance(Part):
             )
             if self._is_shifting:
                 rank_zero_info("Rebalance: no bias moves the logits, so training teaches them the decision.")
+        if self.blend and not self._keeps_features:
+            with suppress(UnusableHeadError):
+                check_head(run)
+                head = run.module.get_submodule(run.adapter.heads[0])
+                run.until_fit_ends.enter_context(self._features.hook.attached_to(head))
+                self._keeps_features = True
         if self.class_mean_head and not self.has_started:
             try:
                 start_from_class_means(run)
@@ -135,6 +144,7 @@ class Rebalance(Part):
     @override
     def close_epoch(self, run: Run) -> dict[str, float]:
         self._expect()
+        self._features.clear()
         if averaging.averaged_module(run.trainer) is None:  # whatever saves the module now gets the decision
             self._fold_into(run.module)
         return {}
@@ -148,14 +158,18 @@ class Rebalance(Part):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._unfold()
+        self._features.hook.inputs = [] if self._keeps_features else None
         if self._is_shifting and self.offset is not None:
             self._shift.shift = -self.offset.to(pl_module.device, non_blocking=True)
         if self._stream_power:
             self._shift.shift = self._prior_shift() + (0 if self._shift.shift is None else self._shift.shift)
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._shift.shift = None
+        self._features.after_step(self._run, batch_idx)
 
     # All else gets the decision
 
@@ -226,12 +240,15 @@ class Rebalance(Part):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "fold": dict(vars(self._fold))}
+        features = self._features.of_all_ranks(self._run) if self._keeps_features else None
+        return {**super().state_dict(), "fold": dict(vars(self._fold)), "features": features}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._fold = Fold(**vars(self).pop("fold"))
+        features = vars(self).pop("features", None)
+        self._features.restore(features if rank_zero_only.rank == 0 else None)  # type: ignore[attr-defined]
 
     @property
     def _changes_head(self) -> bool:
@@ -273,7 +290,8 @@ class Rebalance(Part):
             self._fold_into(self._run.module)
 
     def _tune(self) -> float | None:
-        if not (self.objective or self.blend) or (tuned := self._tuner.tune(self.offset)) is None:
+        averages = self._validates_other_weights or averaging.averaged_module(self._run.trainer) is not None
+        if not (self.objective or self.blend) or (tuned := self._tuner.tune(self.offset, averages)) is None:
             return None
         self.offset, self.means, score = tuned
         self.tuned_at = self._run.trainer.global_step

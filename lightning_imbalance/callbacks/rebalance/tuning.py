@@ -7,7 +7,14 @@ from functools import partial
 
 from torch import Tensor
 
-from lightning_imbalance.callbacks.rebalance.head import Head, UnusableHeadError, class_means, validation_table
+from lightning_imbalance.callbacks.rebalance.features import TrainingFeatures
+from lightning_imbalance.callbacks.rebalance.head import (
+    Head,
+    UnusableHeadError,
+    class_means,
+    move_towards,
+    validation_table,
+)
 from lightning_imbalance.callbacks.run import Run
 from lightning_imbalance.core.decision import DecisionRule
 from lightning_imbalance.core.score_table import ScoreTable
@@ -27,6 +34,7 @@ class Tuner:
     run: Run
     objective: Objective | None
     blend: float
+    features: TrainingFeatures
     _why_no_blend: str = ""
 
     @property
@@ -50,12 +58,15 @@ class Tuner:
         rule.expect(counts)
         return self._columns(rule.offset)
 
-    def tune(self, present: Tensor | None) -> tuple[Tensor | None, Head | None, float] | None:
-        """Give the best offset, the class means if blending with them helps, and their score on held-out rows."""
+    def tune(self, present: Tensor | None, averages: bool) -> tuple[Tensor | None, Head | None, float] | None:
+        """Give the best offset, the class means if blending with them helps, and their score on held-out rows.
+
+        With ``averages``, the weights in use are not those that gave training's features.
+        """
         rule, counts = self._rule()
         kept = rule.offset.clone()
         rule.offset.zero_()
-        means, table = self._passes()
+        means, table = self._passes(averages)
         rule.offset.copy_(kept)
         if table is None:
             return None
@@ -65,9 +76,12 @@ class Tuner:
             return self._agreed((present.lerp(self._columns(rule.offset), _TEACHING_RATE), None, score))
         options = []
         for blended in (None, means)[: 1 + (means is not None)]:
-            own = table if blended is None else table._replace(logits=table.logits + self.blend * table.extra)
+            if blended is not None:
+                move_towards(self.run, table, blended, self.blend)
             score = (
-                rule.tune(own, counts) if self.objective else rule.score(rule.plain_decisions(own.logits), own.labels)
+                rule.tune(table, counts)
+                if self.objective
+                else rule.score(rule.plain_decisions(table.logits), table.labels)
             )
             options.append((rule.offset.to("cpu", copy=True), blended, score))
         offset, means, score = self._agreed(max(options, key=lambda option: option[2]))  # a tie goes to the first
@@ -95,12 +109,13 @@ class Tuner:
         ]
         return f"the final weights are {' and '.join(said) or 'as they were trained'}."
 
-    def _passes(self) -> tuple[Head | None, ScoreTable | None]:
+    def _passes(self, averages: bool) -> tuple[Head | None, ScoreTable | None]:
         trainer, means, self._why_no_blend = self.run.trainer, None, ""
         with trial(trainer):
             try:
                 if self.blend and (fit_loop.epoch_is_complete(trainer) or trainer.global_step == trainer.max_steps):
-                    means = class_means(self.run)
+                    seen = self.features.take(self.run)
+                    means = class_means(self.run, None if averages else seen)
             except UnusableHeadError as cause:
                 self._why_no_blend = str(cause)
             return means, validation_table(self.run, means) if means or self.objective else None
