@@ -41,7 +41,7 @@ def hook_profile():
     seconds = {(Path(file).name, name): times[3] for (file, _, name), times in pstats.Stats(profile).stats.items()}
     parts = {
         "seeding": seconds["seeding.py", "seed_globals"] + seconds["seeding.py", "derive_seed"],
-        "recording": seconds["step_watcher.py", "before_step"] + seconds["step_watcher.py", "after_step"],
+        "recording": seconds["step_recorder.py", "before_step"] + seconds["step_recorder.py", "after_step"],
         "closing the epoch": seconds["coordinator.py", "_close_epoch"],
     }
     return ", ".join(f"{name} {part / seconds['fit_loop.py', 'advance']:.1%}" for name, part in parts.items())

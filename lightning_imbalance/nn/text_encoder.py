@@ -124,13 +124,17 @@ class TextEncoder(nn.Module):
             if self.pooling == "global":
                 inputs["global_attention_mask"] = torch.zeros_like(inputs["attention_mask"])
                 inputs["global_attention_mask"][:, 0] = 1
+            elif self.packing and not inputs["input_ids"].is_cpu:  # transformers would wait to look for padding
+                inputs["attention_mask"] = self._bias(inputs["attention_mask"][:, None, None] == 0)
             return self.model(**inputs).last_hidden_state
         texts = batch["packed_texts"]
-        apart = texts[:, None, :, None] != texts[:, None, None, :]
-        mask = torch.zeros_like(apart, dtype=self.model.dtype).masked_fill_(apart, -torch.inf)
+        mask = self._bias(texts[:, None, :, None] != texts[:, None, None, :])
         positions = batch["packed_positions"] + self._first_position
         hidden = self.model(batch["packed_ids"], attention_mask=mask, position_ids=positions).last_hidden_state
         return nn.functional.embedding(batch["packed_index"], hidden.flatten(0, 1))
+
+    def _bias(self, is_hidden: Tensor) -> Tensor:
+        return torch.zeros_like(is_hidden, dtype=self.model.dtype).masked_fill_(is_hidden, -torch.inf)
 
 
 def _load(transformers: Any, name: str, layers: int | None) -> tuple[Any, Any]:
