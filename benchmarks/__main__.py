@@ -13,6 +13,7 @@ SUITES = (
     "sampling",
     "overhead",
     "rebalance",
+    "memory",
     "no_harm",
     "crf",
     "training",

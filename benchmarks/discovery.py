@@ -11,17 +11,22 @@ import lightning_imbalance as li
 BUDGET, STEP = 2000, 100
 
 
-def labels_to_find_all(classes, count):
-    firsts = np.unique(classes, return_index=True)[1]
-    return firsts.max() + 1 if len(firsts) == count else f"over {len(classes)} ({len(firsts)} found)"
+def report(name, orders, count):
+    """Print the classes that each order of labels has found along the way, and when it has found them all."""
+    firsts = [np.unique(order, return_index=True)[1] for order in orders]
+    for labels in (BUDGET // 4, BUDGET // 2, BUDGET):
+        found = [(own < labels).sum() for own in firsts]
+        print(f"{name}, {labels} labels: {np.mean(found):.1f} ± {np.std(found, ddof=1):.1f} classes")
+    needed = [own.max() + 1 for own in firsts if len(own) == count]
+    print(f"{name} finds all in {len(needed)} of {len(orders)} orders", f"at {np.mean(needed):.0f}" if needed else "")
 
 
 def main(path):
     data = li.ImageDataModule(path, batch_size=64)
     classes = data.rows["label"][data.rows["split"] == "train"].to_numpy(str)
     count = len(set(classes))
-    at_random = [labels_to_find_all(np.random.default_rng(seed).permutation(classes), count) for seed in range(100)]
-    print(f"random, 100 orders: {np.mean(at_random):.0f} ± {np.std(at_random):.0f}")
+    report("random", [np.random.default_rng(seed).permutation(classes) for seed in range(100)], count)
+    orders = []
     for seed in (40, 41, 42):
         L.seed_everything(seed, verbose=False)
         backbone = {"backbone": "vit_small_patch14_dinov2.lvd142m", "image_size": 112, "pooling": "both"}
@@ -32,7 +37,8 @@ def main(path):
                 ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
             )
             L.Trainer(max_epochs=1, callbacks=[loop], **quiet).fit(model, data)
-        print(f"frugal, seed {seed}: {labels_to_find_all(classes[loop.picks[:, 1].numpy()], count)}")
+        orders.append(classes[loop.picks[:, 1].numpy()])
+    report("frugal", orders, count)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from lightning_imbalance.metrics.pre_classifier import add_pre_classifier_scores
 from lightning_imbalance.modules.classifier import Classifier
 from lightning_imbalance.nn.attention import CBAM, FrequencyAwareAttention
 from lightning_imbalance.nn.image_encoder import ImageEncoder, Pooling
-from lightning_imbalance.nn.image_transform import Flip, ImageTransform
+from lightning_imbalance.nn.image_transform import Flip, ImageTransform, Interpolation
 
 
 class ImageClassifier(Classifier):
@@ -42,6 +42,7 @@ class ImageClassifier(Classifier):
         backbone_source: Set by a checkpoint, so that loading one downloads nothing.
         white_level: The value that becomes 255 in image files of more than 8 bits. By default, the training data's
             brightest.
+        interpolation: How images are resized. By default as the backbone was trained, or bilinear if it does not say.
     """
 
     encoder: ImageEncoder
@@ -62,6 +63,7 @@ class ImageClassifier(Classifier):
         pooling: Pooling = "own",
         backbone_source: dict[str, Any] | None = None,
         white_level: int | None = None,
+        interpolation: Interpolation | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(class_names, **kwargs)
@@ -77,7 +79,8 @@ class ImageClassifier(Classifier):
         pooling = pooling if attention is None else "patches"
         self.encoder = ImageEncoder(backbone, image_size, pretrained, mean, std, pooling, backbone_source)
         self.image_size = self.encoder.image_size
-        self.transform = ImageTransform(self.image_size, self.encoder.mean, self.encoder.std, flip, crop)
+        interpolation = interpolation or self.encoder.interpolation
+        self.transform = ImageTransform(self.image_size, self.encoder.mean, self.encoder.std, flip, crop, interpolation)
         self.add_head(self.encoder.width)  # before the attention, so that a seed gives every method the same head
         self.attention = None if attention is None else self._make_attention(attention, attention_options or {})
         self.needs_class_counts |= attention == "fsa"
@@ -121,6 +124,7 @@ class ImageClassifier(Classifier):
     @override
     def open_format_1(self) -> None:
         self.hparams["pooling"] = "patches"
+        self.hparams["interpolation"] = self.transform.interpolation = "bilinear"
         self.encoder.pool_as_version_0_1()
 
     @override
@@ -153,7 +157,7 @@ class ImageClassifier(Classifier):
     @override
     def describe(self) -> dict[str, Any]:
         steps = {
-            "resize": "bilinear, to a square",
+            "resize": f"{self.transform.interpolation}, to a square",
             "size": self.image_size,
             "mean": self.encoder.mean,
             "std": self.encoder.std,

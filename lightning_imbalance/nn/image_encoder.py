@@ -10,6 +10,7 @@ from lightning_imbalance.core.modes import evaluating
 from lightning_imbalance.errors import ConfigurationError
 from lightning_imbalance.extras import require
 from lightning_imbalance.nn.attention import as_grid
+from lightning_imbalance.nn.image_transform import Interpolation
 from lightning_imbalance.nn.unused import freeze_unused
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
@@ -33,6 +34,7 @@ class ImageEncoder(nn.Module):
     Attributes:
         channels: Those of the feature map, or ``None`` if the backbone gives only a vector.
         width: That of the pooled vector.
+        interpolation: How its training images were resized.
         source: The architecture and settings of a backbone from a hub or a folder.
     """
 
@@ -55,6 +57,7 @@ class ImageEncoder(nn.Module):
         self.backbone: Any = backbone
         trained_with = {**_IMAGENET, **getattr(backbone, "pretrained_cfg", {})}
         self.mean, self.std = tuple(mean or trained_with["mean"]), tuple(std or trained_with["std"])
+        self.interpolation: Interpolation = "bicubic" if trained_with.get("interpolation") == "bicubic" else "bilinear"
         self.image_size: int = image_size or trained_with["input_size"][-1]
         self._is_timm = hasattr(backbone, "forward_features") and hasattr(backbone, "forward_head")
         self._channels_come_last = getattr(backbone, "output_fmt", None) == "NHWC"

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from lightning_imbalance.errors import ConfigurationError, check_choice
 
 Flip = Literal["none", "horizontal", "both"]
+Interpolation = Literal["bilinear", "bicubic"]
 
 
 class ImageTransform(nn.Module):
@@ -21,17 +22,27 @@ class ImageTransform(nn.Module):
         std: Likewise.
         flip: The axes along which each image is mirrored at random, in training.
         crop: In training, each image is a random square of at least this share of its area. 1 keeps it whole.
+        interpolation: How images are resized.
     """
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, size: int, mean: Sequence[float], std: Sequence[float], flip: Flip, crop: float) -> None:
+    def __init__(
+        self,
+        size: int,
+        mean: Sequence[float],
+        std: Sequence[float],
+        flip: Flip,
+        crop: float,
+        interpolation: Interpolation = "bilinear",
+    ) -> None:
         super().__init__()
         check_choice("flip", flip, ("none", "horizontal", "both"))
+        check_choice("interpolation", interpolation, ("bilinear", "bicubic"))
         if not 0 < crop <= 1:
             raise ConfigurationError(f"`crop` is a share of the area, above 0 and at most 1, not {crop}.")
-        self.size, self.flip, self.crop = size, flip, crop
+        self.size, self.flip, self.crop, self.interpolation = size, flip, crop, interpolation
         deviation = torch.tensor(std)[:, None, None]
         self.register_buffer("scale", 1 / (255 * deviation), persistent=False)
         self.register_buffer("shift", -torch.tensor(mean)[:, None, None] / deviation, persistent=False)
@@ -49,8 +60,10 @@ class ImageTransform(nn.Module):
     def _resampled(self, images: Tensor) -> Tensor:
         augmenting = self.training and (self.flip != "none" or self.crop < 1)
         shrinking = max(images.shape[2:]) > self.size
-        if shrinking or not (augmenting or images.shape[2:] == (self.size, self.size)):
-            images = F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=shrinking)
+        is_enlarged_later = augmenting and not shrinking and self.interpolation == "bilinear"
+        if not is_enlarged_later and images.shape[2:] != (self.size, self.size):
+            images = F.interpolate(images, (self.size, self.size), mode=self.interpolation, antialias=shrinking)
+            images = images.clamp_(0, 255)  # a cubic overshoots at edges
         return self._augmented(images) if augmenting else images
 
     def _augmented(self, images: Tensor) -> Tensor:

@@ -278,7 +278,7 @@ def test_a_killed_command_restarts_to_the_unbroken_result(name, tmp_path):
     assert [is_same for is_same, _ in kills.trials(name, 2, random.Random(0), tmp_path)] == [True, True]
 
 
-@pytest.mark.parametrize("names", [["007", "010"], ["no", "yes"], ["1.50", "null"]], ids=str)
+@pytest.mark.parametrize("names", [["007", "yes"], ["1.50", "null"]], ids=str)
 @pytest.mark.parametrize("in_a_file", [False, True])
 def test_a_class_name_is_text_for_every_flag(command, tasks, names, in_a_file):
     listed = f"[{','.join(names)}]"

@@ -77,7 +77,7 @@ def test_frugal_asks_people_for_whole_sentences_and_trains_on_its_own_labels_las
 def test_three_rounds_in_separate_processes_pick_as_the_simulation_does(task, tasks, command, said):
     line, outputs = pool_command(task, tasks), []
     for number in range(4):
-        if number % 2:  # each round is in another process than the one before
+        if number == 1:  # so that the next round, too, is in another process than the one before
             outputs.append(tiny.finish(tiny.run_python("-m", "lightning_imbalance", *line.split())))
         else:
             outputs.append(command(line) + said())

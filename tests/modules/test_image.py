@@ -189,3 +189,14 @@ def test_an_export_does_not_need_the_place_that_its_backbone_came_from():
     shutil.rmtree("own")
     images = torch.randn(2, 3, 32, 32)
     assert len(model.encoder.backbone.blocks) == 2 and torch.equal(load("model").model.eval()(images), model(images))
+
+
+def test_images_are_resized_as_the_backbone_was_trained_but_as_before_for_format_1():
+    model = ImageClassifier(["a", "b"], "test_vit", False, 32, mean=[0.0] * 3, std=[1.0] * 3).eval()
+    images = torch.randint(256, (2, 3, 8, 8), dtype=torch.uint8)
+    for mode in ("bicubic", "bilinear"):
+        expected = torch.nn.functional.interpolate(images / 255, 32, mode=mode).clamp(0, 1)
+        torch.testing.assert_close(model.transform(images), expected)
+        assert mode in model.describe()["preprocessing"]["resize"]
+        model.open_format_1()
+    assert ImageClassifier(**model.hparams).transform.interpolation == "bilinear"
