@@ -61,8 +61,12 @@ def picks_with_fixed_weights(encoder, **settings):
 def rebalanced_with_fixed_weights(encoder, **settings):
     model, data = tasks(encoder)[0]
     model.hparams.update(learning_rate=0.0, head_learning_rate=0.0)
+    users = Toy(learning_rate=0.0)
+    for layer in (*model.modules(), *users.modules()):
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0.0  # the blend's features come from training, where each rank drops others
     tiny.trainer(li.Rebalance(), max_epochs=1, **settings).fit(model, data)
-    fit([li.Rebalance()], users := Toy(learning_rate=0.0), max_epochs=1, **settings)
+    fit([li.Rebalance()], users, max_epochs=1, **settings)
     parts = model.head.bias, model.rule.offset, users.model[3].bias
     return torch.cat(parts).tolist()
 

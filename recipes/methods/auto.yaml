@@ -26,6 +26,7 @@ defaults_for:
       init_args:
         learning_rate: 1.0e-3
         head_learning_rate: 1.0e-3
-        frozen_share: 0.667
+        frozen_share: 0.8
+        lora_depth: 0.5
     trainer:
-      max_epochs: 12
+      max_epochs: 10
