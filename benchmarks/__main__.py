@@ -17,6 +17,7 @@ SUITES = (
     "no_harm",
     "crf",
     "training",
+    "time_to_score",
     "pool",
     "features",
     "reading",
@@ -30,6 +31,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
     parser.add_argument("--googlenews", help="the file of Google News titles; by default it is downloaded")
+    parser.add_argument("--banking", help="the folder of Banking77; by default it is downloaded")
     parser.add_argument("--ctas", help="the folder of the CTAS corpus; by default it is downloaded")
     options = parser.parse_args()
     quieten()

@@ -6,11 +6,13 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
+import torch
 
 import lightning_imbalance as li
 from benchmarks import workloads
 from benchmarks.timing import DEVICE, compare, timed
 from benchmarks.workloads import write_texts
+from lightning_imbalance.serving.predictor import Predictor
 
 PLAIN_CLI = "from lightning.pytorch.cli import LightningCLI; LightningCLI()"
 PIPELINE = """
@@ -52,10 +54,30 @@ def predicting(path, size, checkpoint, pretrained):
     yield compare(f"`predict` on {size:,} texts", "a script with that pipeline", ours, theirs, 3, warm_up=False)
 
 
+def predicting_images(size):
+    import timm
+    from torchvision import transforms
+
+    model, loader = workloads.image_task(-(-size // 128))
+    images = list(loader.dataset.tensors[0][:size].permute(0, 2, 3, 1).numpy())
+    steps = [transforms.ToPILImage(), transforms.Resize(64), transforms.ToTensor()]
+    transform = transforms.Compose([*steps, transforms.Normalize([0.5] * 3, [0.25] * 3)])
+    peer, predictor = timm.create_model("resnet18", num_classes=7).to(DEVICE).eval(), Predictor(model.to(DEVICE))
+
+    @torch.inference_mode()
+    def theirs():
+        for start in range(0, size, 64):
+            peer(torch.stack([transform(own) for own in images[start : start + 64]]).to(DEVICE)).softmax(1).tolist()
+
+    ours = timed(lambda: predictor.predict(images))
+    return compare(f"Predicting {size:,} images in Python", "a timm loop", ours, timed(theirs), 3, warm_up=False)
+
+
 def run(options):
     import transformers
 
     yield from start_up()
+    yield predicting_images(5000)
     model, data = workloads.task("googlenews-t", options.googlenews)
     with tempfile.TemporaryDirectory() as scratch:
         texts, checkpoint, pretrained = (Path(scratch, name) for name in ("texts.csv", "model.ckpt", "pretrained"))
