@@ -35,7 +35,7 @@ class BackboneModule(TaskModule):
         lora_rank: That of each adapter.
         lora_depth: The share of the layers that get one, counted from the output. Less is faster.
         frozen_share: With ``lora``, the share of the epochs at the start that train as ``frozen`` does. Each of the
-            two stages has a learning-rate schedule of its own.
+            two stages has a learning-rate schedule of its own, and in the second the head's rate is a third.
         cache_gigabytes: The most that the features on disk take, over all models.
 
     Attributes:

@@ -251,7 +251,10 @@ def in_input_order(batches: list[dict[str, Tensor]], key: str) -> dict[str, Tens
 def _rate_factor(schedule: Schedule, warmup_share: float, head_only: int, total: int, waits: bool, step: int) -> float:
     if step < head_only and waits:
         return 0.0
-    step, total = (step, head_only) if step < head_only else (step - head_only, total - head_only)
+    if step >= head_only > 0:  # a head that has been fitted only has to follow the adapters
+        peak = 1.0 if waits else 1 / 3
+        return peak * _rate_factor(schedule, warmup_share, 0, total - head_only, waits, step - head_only)
+    total = head_only or total
     warmup = round(warmup_share * total)
     if step < warmup:
         return (step + 1) / warmup

@@ -11,21 +11,18 @@ trainer:
       init_args:
         objective: monitor
         power: 0.5
-        blend: 0.0
 defaults_for:
   text:
     model:
       init_args:
         learning_rate: 1.0e-3
-        head_learning_rate: 1.0e-3
-        frozen_share: 0.5
+        frozen_share: 0.57
     trainer:
-      max_epochs: 12
+      max_epochs: 14
   image:
     model:
       init_args:
         learning_rate: 1.0e-3
-        head_learning_rate: 1.0e-3
         frozen_share: 0.8
         lora_depth: 0.5
     trainer:
