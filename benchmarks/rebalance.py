@@ -17,10 +17,7 @@ from lightning_imbalance.functional.priors import log_prior
 
 def epochs(name, module, loader, turns, **settings):
     settings["validation"] = DataLoader(Subset(loader.dataset, range(len(loader.dataset) // 4)), loader.batch_size)
-    for what, blend in (("with", 0.5), ("without", 0)):
-        yield added_by(
-            Rebalance(blend=blend), f"A later epoch {what} the blend, {name}", module, loader, turns, **settings
-        )
+    yield added_by(Rebalance(), f"A later epoch with Rebalance, {name}", module, loader, turns, **settings)
 
 
 def tuning(size, classes):

@@ -23,7 +23,7 @@ defaults_for:
     model:
       init_args:
         learning_rate: 1.0e-3
-        frozen_share: 0.8
+        frozen_share: 0.57
         lora_depth: 0.5
     trainer:
-      max_epochs: 10
+      max_epochs: 14
