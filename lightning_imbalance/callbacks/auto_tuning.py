@@ -19,7 +19,8 @@ class AutoTuning(EarlyStopping):
 
     Args:
         monitor: The validation score. The command sets it to ``--monitor``.
-        patience: Stop after this many validations of the adapters in a row without a new best score.
+        patience: Stop after this many validations of the adapters in a row that beat neither the best score nor
+            their own earlier ones. Adapters often start below the frozen head, and pass it a few epochs later.
     """
 
     def __init__(self, monitor: str = "val/macro_f1", patience: int = 2) -> None:
@@ -27,6 +28,7 @@ class AutoTuning(EarlyStopping):
         self.follow(monitor)
         self._best_weights: dict[str, Tensor] = {}
         self._best_scores: dict[str, float] = {}
+        self._tuned_scores: list[float] = []
 
     def follow(self, monitor: str) -> None:
         """Judge by another score. Call it before the fit."""
@@ -41,13 +43,21 @@ class AutoTuning(EarlyStopping):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         best_before, stage = self.best_score, "tuned" if pl_module.is_adapted else "frozen"
-        if stage == "frozen":  # these epochs cost next to nothing, so they use up no patience
+        if stage == "frozen" or self._is_catching_up(trainer):  # frozen epochs cost next to nothing
             self.wait_count = -1
         super().on_validation_end(trainer, pl_module)
         self.wait_count = max(self.wait_count, 0)
         if self.best_score.item() != best_before.item():
             self._best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
             self._best_scores = {**({} if stage == "frozen" else self._best_scores), stage: self.best_score.item()}
+
+    def _is_catching_up(self, trainer: Trainer) -> bool:
+        """Note the adapters' score, and say whether it is their best so far, and not their first."""
+        if trainer.state.fn != "fit" or trainer.sanity_checking or self.monitor not in trainer.callback_metrics:
+            return False
+        score, earlier = float(trainer.callback_metrics[self.monitor]), self._tuned_scores
+        self._tuned_scores = [*earlier, score]
+        return bool(earlier) and (score < min(earlier) if self.mode == "min" else score > max(earlier))
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -60,9 +70,15 @@ class AutoTuning(EarlyStopping):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "best_weights": self._best_weights, "best_scores": self._best_scores}
+        return {
+            **super().state_dict(),
+            "best_weights": self._best_weights,
+            "best_scores": self._best_scores,
+            "tuned_scores": self._tuned_scores,
+        }
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._best_weights, self._best_scores = state_dict["best_weights"], state_dict["best_scores"]
+        self._tuned_scores = state_dict["tuned_scores"]

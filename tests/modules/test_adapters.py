@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from safetensors.torch import load_file
 
 import lightning_imbalance as li
@@ -74,9 +74,17 @@ def test_tuning_that_does_not_pay_stops_early_and_leaves_the_frozen_head(encoder
         head_learning_rate=0.03,
         lr_warmup=0.0,
     )
-    assert not frozen.is_adapted and frozen.trainer.current_epoch == 6 and "is left out" in said()
+    assert not frozen.is_adapted and frozen.trainer.current_epoch < 10 and "is left out" in said()
     alone, *_ = fit(encoder, li.WeightedSampling(), tuning="frozen", head_learning_rate=0.03, lr_warmup=0.0)
     torch.testing.assert_close(frozen.head.state_dict(), alone.head.state_dict())
+
+
+@pytest.mark.parametrize(("tuned", "epochs"), [((0.4, 0.3, 0.9, 0.9, 0.9), 7), ((0.2, 0.3, 0.4, 0.3, 0.9), 10)])
+def test_adapters_go_on_while_they_are_catching_up(encoder, tuned, epochs):
+    scores = (*[0.5] * 5, *tuned)
+    script = LambdaCallback(on_validation_epoch_end=lambda _, module: module.log("score", scores[module.current_epoch]))
+    model, *_ = fit(encoder, script, li.AutoTuning("score"), frozen_share=0.5, epochs=10)
+    assert model.trainer.current_epoch == epochs and model.is_adapted == (epochs == 10)
 
 
 def test_tuning_that_pays_is_kept_and_resumes_exactly(encoder, said):
