@@ -15,9 +15,9 @@ from lightning_imbalance.functional.offsets import tune_offset
 from lightning_imbalance.functional.priors import log_prior
 
 
-def epochs(name, module, loader, turns, **settings):
+def epoch(name, module, loader, turns, **settings):
     settings["validation"] = DataLoader(Subset(loader.dataset, range(len(loader.dataset) // 4)), loader.batch_size)
-    yield added_by(Rebalance(), f"A later epoch with Rebalance, {name}", module, loader, turns, **settings)
+    return added_by(Rebalance(), f"A later epoch with Rebalance, {name}", module, loader, turns, **settings)
 
 
 def tuning(size, classes):
@@ -40,7 +40,7 @@ def head(width, classes):
 
 
 def run(options):
-    yield from epochs("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
-    yield from epochs("ResNet-18, 5,120 images", *workloads.image_task(40), 3)
+    yield epoch("a tiny MLP", TinyMLP(), tiny_loader(), 21, precision="32-true")
+    yield epoch("ResNet-18, 5,120 images", *workloads.image_task(40), 3)
     yield from (tuning(2_000, 10), tuning(20_000, 100))
     yield from (head(384, 10), head(768, 150))

@@ -44,7 +44,7 @@ def auto(name, path, score):
             main(["fit", "--config", name, "--config", "auto", *([f"--data.path={path}"] if path else []), *flags])
         return StopAt.seconds
 
-    workloads.task(name, path)
+    workloads.task(name, path)  # imports the hub's client before the cache folder moves
     return measure
 
 

@@ -67,14 +67,14 @@ def test_tuning_that_does_not_pay_stops_early_and_leaves_the_frozen_head(encoder
     frozen, *_ = fit(
         encoder,
         li.WeightedSampling(),
-        li.AutoTuning("val/loss"),
+        li.AutoTuning("val/loss", patience=1),
         frozen_share=0.4,
         epochs=10,
         learning_rate=100.0,
         head_learning_rate=0.03,
         lr_warmup=0.0,
     )
-    assert not frozen.is_adapted and frozen.trainer.current_epoch < 10 and "is left out" in said()
+    assert not frozen.is_adapted and frozen.trainer.current_epoch == 5 and "is left out" in said()
     alone, *_ = fit(encoder, li.WeightedSampling(), tuning="frozen", head_learning_rate=0.03, lr_warmup=0.0)
     torch.testing.assert_close(frozen.head.state_dict(), alone.head.state_dict())
 
